@@ -26,6 +26,7 @@ PREDICTIVE = ("predictive_ratio", "predictive_kl")
 WEIGHTS = ("pareto_k", "ess", "refitted")
 
 _PREDICTIVE_POINTS = 16
+_POINTS_TO_CHOOSE_FROM = 16
 
 
 class Evaluator:
@@ -122,15 +123,19 @@ class Evaluator:
             return False
         before, self.pool.is_growing = len(self.pool.fits), True
         waiting = np.flatnonzero(self.valid(points) & ~self.pool.was_tried(points))
-        while len(waiting) and self.pool.attempts < self.max_refits:
-            found = self.posterior.evaluate(take(points, waiting), set(MOMENTS) & set(wanted))
-            failing = ~found["reliable"]
-            waiting = waiting[failing][np.argsort(np.nan_to_num(found["ess"][failing]))]
-            if len(waiting):
+        some, sizes = waiting, np.zeros(row_count(points))
+        while len(some) and self.pool.attempts < self.max_refits:
+            found = self.posterior.evaluate(take(points, some), set(MOMENTS) & set(wanted))
+            sizes[some], failing = np.nan_to_num(found["ess"]), some[~found["reliable"]]
+            done = some[found["reliable"]]
+            if len(failing):
                 # Far out, but not at the very edge, a fit has the most failing points around it.
-                chosen = len(waiting) // 10
-                self.pool.refit(take(points, waiting[chosen]))
-                waiting = np.delete(waiting, chosen)
+                chosen = failing[np.argsort(sizes[failing])[len(failing) // 10]]
+                self.pool.refit(take(points, chosen))
+                done = np.append(done, chosen)
+            # After the first look, a spread of the failing points is enough to choose from.
+            waiting = np.setdiff1d(waiting, done)
+            some = waiting[np.argsort(sizes[waiting])][:: 1 + len(waiting) // _POINTS_TO_CHOOSE_FROM]
         self.pool.is_growing = False
         return len(self.pool.fits) > before
 

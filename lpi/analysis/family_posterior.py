@@ -18,7 +18,8 @@ from lpi.families.integration import Integrator, joint, varying
 from lpi.numerics import weighted
 from lpi.numerics.batching import Mapped, row_count, take
 from lpi.numerics.cells import Moments
-from lpi.numerics.precision import compiled, inspect_traced
+from lpi.numerics.compiling import compiled
+from lpi.numerics.precision import inspect_traced
 from lpi.numerics.quadrature import ACCEPTED_ERROR
 from lpi.numerics.small_eigen import top_pairs
 

@@ -1,6 +1,7 @@
 """The draws of a fit and of its refits, pooled by multiple importance sampling."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ from lpi.analysis.diagnostics import unmixed
 from lpi.errors import InputError, listing
 from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws, Sample, merge_chains
-from lpi.numerics.batching import Mapped, each, row_count
+from lpi.numerics.batching import Mapped, each, row_count, serial_blas
+from lpi.numerics.compiling import compiled
 from lpi.numerics.importance import pooled_log_density
 from lpi.numerics.mcse import BATCHES
-from lpi.numerics.precision import compiled, float64
+from lpi.numerics.precision import float64
 from lpi.problem import Problem
 
 _POINTS_PER_CHUNK = 8
@@ -27,7 +29,7 @@ class Pool:
         self.sample, self.base, self.key = sample, base, key
         self.anchors: list[Values] = [base]
         self.fits: list[Draws] = [sample.flat]
-        self._on_device = [problem.kernel("draws", lambda: self._placed(sample.flat))]
+        self._problem = problem
         self.draws = sample.flat
         self._tried: list[Values] = []
         self.is_growing = False  # while it is, its size is not worth compiling for
@@ -39,6 +41,10 @@ class Pool:
         reach = sample.reach
         self._reach = reach and problem.kernel("reach", lambda: Mapped(reach, 256))
         self._mixture: tuple[np.ndarray, np.ndarray] | None = None
+
+    @cached_property
+    def _on_device(self) -> list[Draws]:
+        return [self._problem.kernel("draws", lambda: self._placed(self.sample.flat))]
 
     @property
     def needed(self) -> Draws:
@@ -128,7 +134,8 @@ class Pool:
     def _densities(self) -> tuple[np.ndarray, np.ndarray]:
         if self._mixture is None:
             own = self._at_each_fit(_stack(self.anchors))
-            mixture = pooled_log_density(own) if len(own) > 1 else own[0]
+            with serial_blas():
+                mixture = pooled_log_density(own) if len(own) > 1 else own[0]
             self._mixture = self._arrange(mixture), self._arrange(own[0])
         return self._mixture
 

@@ -18,8 +18,8 @@ from lpi.families.hyperparameters import Layout, Values
 from lpi.families.sample import Draws
 from lpi.numerics import batching
 from lpi.numerics.batching import Mapped, row_count, take
+from lpi.numerics.compiling import compiled
 from lpi.numerics.mcse import batch_slices
-from lpi.numerics.precision import compiled
 from lpi.problem import Predictand
 
 BLOCKS = 10

@@ -12,7 +12,7 @@ from lpi.analysis.evaluate import WEIGHTS, Evaluator
 from lpi.analysis.posterior import MOMENTS
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Values, as_numbers, entry_labels
-from lpi.numerics.batching import all_devices
+from lpi.numerics.batching import sweeping
 from lpi.problem import Problem
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ def sweep(evaluator: Evaluator, design: Design, keep: Any) -> "xarray.Dataset":
         rescue(np.arange(design.count))
     while True:
         bar = tqdm(total=design.count, unit="point", delay=3, leave=False, desc="lpi.sweep")
-        with all_devices(), bar:
+        with sweeping(), bar:
             _fill(results, evaluator, design, max(1, _BLOCK_NUMBERS // numbers), bar)
         if not (evaluator.max_refits and rescue(np.flatnonzero(~results["reliable"]))):
             break

@@ -22,7 +22,7 @@ from lpi.families.recipe import Unreadable
 from lpi.families.sample import Sample, draw
 from lpi.families.simulation import Simulator
 from lpi.numerics.batching import Mapped, take
-from lpi.numerics.precision import compiled
+from lpi.numerics.compiling import compiled
 
 METHODS = ("auto", "kl", "quadrature", "monte_carlo")
 

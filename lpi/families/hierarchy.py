@@ -13,9 +13,9 @@ from lpi.families.indexed import PARENTS
 from lpi.families.information import Fisher
 from lpi.families.repair import log_prob, repaired
 from lpi.numerics.batching import Mapped, row_count, take
+from lpi.numerics.compiling import compiled
 from lpi.numerics.mcse import BATCHES
 from lpi.numerics.pareto import tail_shape
-from lpi.numerics.precision import compiled
 
 _MOST_DRAWS = 40_000
 _MOST_ENTRIES = 2**26

@@ -17,8 +17,8 @@ from lpi.families.hyperparameters import Values
 from lpi.families.indexed import Indexed
 from lpi.families.repair import log_prob, repaired
 from lpi.numerics.batching import Mapped
+from lpi.numerics.compiling import compiled
 from lpi.numerics.mcse import r_hat
-from lpi.numerics.precision import compiled
 
 SAMPLER_DRAWS = 100_000
 NUTS_DRAWS = 20_000

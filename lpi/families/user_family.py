@@ -12,7 +12,7 @@ from lpi.errors import InputError
 from lpi.families.anatomy import arguments
 from lpi.families.hyperparameters import Hyperparameter, Layout, Values, ties_entries
 from lpi.families.indexed import Indexed
-from lpi.numerics.precision import compiled
+from lpi.numerics.compiling import compiled
 
 
 def by_keyword(

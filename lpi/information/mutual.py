@@ -20,7 +20,8 @@ from lpi.families.sample import has_sampler
 from lpi.information.channels import channel_of, integrator_of, model_of
 from lpi.numerics.batching import Mapped, each
 from lpi.numerics.cells import Moments
-from lpi.numerics.precision import compiled, inspect_traced
+from lpi.numerics.compiling import compiled
+from lpi.numerics.precision import inspect_traced
 from lpi.numerics.quadrature import ACCEPTED_ERROR, Axis, integrate
 
 _INNER_DRAWS = (2**10, 2**13, 2**16)

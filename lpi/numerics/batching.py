@@ -1,43 +1,54 @@
 """Map a function over many rows in chunks of one size, so that it compiles once.
 
-Inside `all_devices()` each chunk is split over every device, on every host.
+Inside `sweeping()` each chunk is split over every device, on every host, and kernels are
+optimised from the start, so that a larger sweep never compiles again.
 """
 
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import ThreadpoolController
 
-from lpi.numerics.precision import float64, jit
+from lpi.numerics.compiling import Tiered, equations, largest_output, shapes_of, work_of
+from lpi.numerics.precision import float64
 
 CHUNK_BYTES = 2**27
 _ACCELERATOR_FACTOR = 16
-_MOST_THREADS = 8
+_THREADS = min(os.cpu_count() or 1, 8)
+_CACHED_NUMBERS = 2**18
 _MANY = 4096
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 _LAPACK_CAN_DEADLOCK = jax.__version_info__ < (0, 12)
 _SERIAL_LAPACK_WORK = 60_000
 
-_spread = ContextVar("spread", default=False)
+_sweeping = ContextVar("sweeping", default=False)
 
 
 @contextmanager
-def all_devices() -> Iterator[None]:
+def sweeping() -> Iterator[None]:
     """Under `jax.distributed`, every process must then make the same calls."""
-    token = _spread.set(jax.device_count() > 1)
+    token = _sweeping.set(True)
     try:
         yield
     finally:
-        _spread.reset(token)
+        _sweeping.reset(token)
+
+
+class _Plan(NamedTuple):
+    size: int
+    kernel: Tiered
+    threads: int
+    work: float  # for each row
 
 
 class Mapped:
@@ -54,7 +65,7 @@ class Mapped:
         finish: Callable[[Any], Any] = lambda results: results,
     ) -> None:
         self._row, self._most, self._finish = jax.jit(function), most, finish
-        self._plans: dict[Any, tuple[int, Callable[..., Any], int]] = {}
+        self._plans: dict[Any, _Plan] = {}
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
         count = row_count(rows)
@@ -68,8 +79,9 @@ class Mapped:
 
     def chunks(self, rows: Any, *shared: Any) -> Iterator[tuple[slice, Any]]:
         """Each chunk's place and results, for callers that reduce as they go."""
-        count, spread = row_count(rows), _spread.get()
-        size, kernel, threads = self._plan(rows, shared, spread)
+        count, spread = row_count(rows), _sweeping.get() and jax.device_count() > 1
+        size, tiers, threads, work = self._plan(rows, shared, spread)
+        kernel = tiers.for_work(np.inf if _sweeping.get() else work * size * -(-count // size))
         with float64():
             shared = _place(shared, PartitionSpec(), spread)
 
@@ -84,15 +96,11 @@ class Mapped:
         with float64():
             first = run(0)
         yield first
-        starts = range(size, count, size)
-        yield from (
-            _in_threads(run, starts, threads) if min(threads, len(starts)) > 1 else map(run, starts)
-        )
+        yield from _in_threads(run, range(size, count, size), threads)
 
-    def _plan(self, rows: Any, shared: Any, spread: bool) -> tuple[int, Callable[..., Any], int]:
+    def _plan(self, rows: Any, shared: Any, spread: bool) -> _Plan:
         first = take(rows, 0)
-        leaves, structure = jax.tree.flatten((first, shared))
-        key = (structure, spread, *map(np.shape, leaves))
+        key = (spread, *shapes_of((first, shared)))
         if key not in self._plans:
             with float64():
                 jaxpr = self._row.trace(first, *shared).jaxpr.jaxpr
@@ -103,10 +111,9 @@ class Mapped:
             options = {"out_shardings": _sharding(PartitionSpec())} if spread else {}
             devices = jax.device_count() if spread else 1
             # Collectives must be issued in one order, and LAPACK has its own threads.
-            threads = (
-                1 if spread or _lapack_work(jaxpr) else min(os.cpu_count() or 1, _MOST_THREADS)
-            )
-            self._plans[key] = size * devices, jit(self._chunk, **options), threads
+            threads = 1 if spread or _lapack_work(jaxpr) else _THREADS
+            kernel = Tiered(self._chunk, **options)
+            self._plans[key] = _Plan(size * devices, kernel, threads, work_of(jaxpr))
         return self._plans[key]
 
     def _footprint_per_row(self, row: Any, shared: Any) -> int:
@@ -120,8 +127,36 @@ class Mapped:
         return self._finish(each(lambda row: self._row(row, *shared), rows))
 
 
-def _in_threads(run: Callable[[int], Any], starts: range, threads: int) -> Iterator[Any]:
+def by_columns(function: Callable[[slice], Any], shape: tuple[int, ...]) -> Any:
+    """NumPy work on blocks of an array's last axis that fit in the cache, joined along it."""
+    width = max(16, _CACHED_NUMBERS // max(1, math.prod(shape[:-1])))
+    blocks = [slice(start, start + width) for start in range(0, max(shape[-1], 1), width)]
+    settings = np.geterr()
+
+    def run(block: slice) -> Any:
+        with np.errstate(**settings):
+            return function(block)
+
+    with serial_blas():
+        parts = list(_in_threads(run, blocks, _THREADS))
+    return jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *parts)
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """On a busy machine, BLAS's threads make many small products a hundred times slower."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _in_threads(run: Callable[[Any], Any], starts: Sequence[Any], threads: int) -> Iterator[Any]:
     """XLA keeps a cache-sized chunk on one core. Few are in flight, so Ctrl-C is prompt."""
+    if min(threads, len(starts)) <= 1:
+        yield from map(run, starts)
+        return
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Any] = deque()
         for start in starts:
@@ -177,22 +212,14 @@ def each(function: Callable[[Any], Any], rows: Any) -> Any:
     return jax.vmap(function)(rows)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 def _lapack_work(jaxpr: Any) -> list[int]:
     return [
         equation.invars[0].aval.shape[-1] * max(atom.aval.size for atom in equation.invars)
-        for equation in _equations(jaxpr)
+        for equation, _ in equations(jaxpr)
         if equation.primitive.name in _LAPACK
     ]
 
 
 def _footprint(jaxpr: Any) -> int:
     """Bytes that one row may need: a few copies of its largest intermediate array."""
-    shapes = (getattr(v.aval, "shape", ()) for eq in _equations(jaxpr) for v in eq.outvars)
-    return 32 * max([1, *map(math.prod, shapes)])
+    return 32 * max([1, *(largest_output(equation) for equation, _ in equations(jaxpr))])

@@ -3,6 +3,8 @@
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
+from lpi.numerics.batching import by_columns
+
 BATCHES = 20
 
 
@@ -21,9 +23,11 @@ def mean_error(series: np.ndarray) -> np.ndarray:
 
 
 def r_hat(series: np.ndarray) -> np.ndarray:
-    """Split R-hat; 1 for a series that never moves."""
+    """Split R-hat of each entry, flattened; 1 for a series that never moves."""
+    series = series.reshape(*series.shape[:2], -1)
     with np.errstate(all="ignore"):
-        return np.nan_to_num(split_gelman_rubin(series), nan=1.0, posinf=np.inf)
+        found = by_columns(lambda block: split_gelman_rubin(series[..., block]), series.shape)
+    return np.nan_to_num(found, nan=1.0, posinf=np.inf)
 
 
 def batch_slices(count: int, batches: int = BATCHES) -> list[slice]:

@@ -11,9 +11,6 @@ from numpyro.distributions.distribution import validation_enabled
 
 from lpi.numerics.patching import patched
 
-# JAX 0.10 compiles small CPU programs twice as fast without these. Later ones drop the option.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-
 
 @contextmanager
 def precision(x64: bool) -> Iterator[None]:
@@ -41,22 +38,6 @@ def _fresh_conversions() -> AbstractContextManager[Any]:
 
     fresh.__wrapped__ = convert  # type: ignore[attr-defined]
     return patched(jax_dtypes, "canonicalize_value", fresh)
-
-
-def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a top-level call, with the options that compile fastest."""
-    return jax.jit(function, compiler_options=_OPTIONS, **options)
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, jitted in float64. It returns NumPy arrays, which stay float64 outside."""
-    jitted = jit(function)
-
-    def call(*arguments: Any) -> Any:
-        with float64():
-            return jax.device_get(jitted(*arguments))
-
-    return call
 
 
 def inspect_traced(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lpi.numerics.batching import by_columns
 from lpi.numerics.mcse import BATCHES, batch_slices
 from lpi.numerics.pareto import shape_limit, tail_shape
 from lpi.numerics.precision import namespace
 
 LEVELS = (0.025, 0.975)
 _BLOCK = 512
-_CACHED_NUMBERS = 2**20
 
 
 class Standardised(NamedTuple):
@@ -44,15 +44,15 @@ def moments(weights: Any, table: Standardised) -> tuple[Any, Any, Any]:
     """Means, sds, and whether a few draws dominate weight times quantity. NumPy or JAX."""
     xp, squared = namespace(weights), weights**2
     spread = xp.sum(squared, axis=-1, keepdims=True)
-    sums: Any = 0.0
-    # NumPy is fastest on rows that fit in the cache, where XLA needs no help.
-    count, size = table.values.shape
-    for rows in batch_slices(count, 1 if xp is not np else 1 + count * size // _CACHED_NUMBERS):
-        values, own = table.values[rows], weights[..., rows]
+    count = len(table.values)
+
+    def sums(block: slice) -> tuple[Any, ...]:
+        values = table.values[:, block]
         sizes, squares = abs(values), values**2
-        last = squared[..., rows] @ (2 * sizes + squares)
-        sums = sums + xp.stack([own @ values, own @ sizes, own @ squares, last])
-    mean, size_sum, second, size_squared = sums
+        return weights @ values, weights @ sizes, weights @ squares, squared @ (2 * sizes + squares)
+
+    found = by_columns(sums, table.values.shape) if xp is np else sums(slice(None))
+    mean, size_sum, second, size_squared = found
     variance = xp.maximum(second - mean**2, 0) / (1 - spread)
     # The effective size of weight times (1 + |value|).
     effective = (1 + size_sum) ** 2 / (spread + size_squared)
@@ -80,14 +80,20 @@ def moment_errors(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Standard errors of means and sds, from contiguous batches of draws."""
     mean, variance = (mean - table.centre) / table.scale, (sd / table.scale) ** 2
-    first, second = np.zeros_like(mean), np.zeros_like(mean)
-    for batch in batch_slices(weights.shape[1]):
-        own, values = weights[:, batch], table.values[batch]
-        mass = own.sum(axis=1, keepdims=True)
-        offset = own @ values - mass * mean
-        first += offset**2
-        second += (own @ values**2 - 2 * mean * offset - mass * (mean**2 + variance)) ** 2
-    first, second = (np.sqrt(total * BATCHES / (BATCHES - 1)) for total in (first, second))
+    batches = batch_slices(weights.shape[1])
+    mass = np.stack([weights[:, batch].sum(axis=1, keepdims=True) for batch in batches])
+
+    def errors(block: slice) -> list[np.ndarray]:
+        values, centre = table.values[:, block], mean[:, block]
+        first, second = (
+            np.stack([weights[:, batch] @ power[batch] for batch in batches])
+            for power in (values, values**2)
+        )
+        first -= mass * centre
+        second -= 2 * centre * first + mass * (centre**2 + variance[:, block])
+        return [np.sqrt(np.sum(x**2, axis=0) * BATCHES / (BATCHES - 1)) for x in (first, second)]
+
+    first, second = by_columns(errors, table.values.shape)
     return table.scale * first, table.scale * second / (2 * np.sqrt(np.maximum(variance, 1e-300)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -22,10 +22,10 @@ class Variable(NamedTuple):
 
 def variables(columns: Sequence[str], wanted: Collection[str]) -> dict[str, Variable]:
     """A `wanted` name is matched whole, in any letter case, before it is taken apart."""
-    names = [match_case(column, wanted, columns) for column in columns]
+    whole = match_case(columns, wanted)
+    names = [whole[column] for column in columns]
     parsed = [(name, ()) if name in wanted else _parse(name) for name in names]
-    stems = [stem for stem, _ in parsed]
-    renamed = {stem: match_case(stem, wanted, set(stems)) for stem in set(stems)}
+    renamed = match_case({stem for stem, _ in parsed}, wanted)
     groups: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
     for column, (stem, index) in enumerate(parsed):
         if groups[renamed[stem]].setdefault(index, column) != column:
@@ -44,16 +44,12 @@ def variables(columns: Sequence[str], wanted: Collection[str]) -> dict[str, Vari
     return found
 
 
-def match_case(name: str, wanted: Collection[str], present: Collection[str]) -> str:
-    """The one wanted name that is absent and differs from `name` only in letter case, if any."""
-    if name in wanted:
-        return name
-    same = [
-        other for other in wanted if other.casefold() == name.casefold() and other not in present
-    ]
-    if len(same) == 1 and sum(other.casefold() == name.casefold() for other in present) == 1:
-        return same[0]
-    return name
+def match_case(present: Collection[str], wanted: Collection[str]) -> dict[str, str]:
+    """Each name, or the one wanted name that is absent and differs from it only in letter case."""
+    absent = set(wanted) - set(present)
+    counts = [Counter(name.casefold() for name in names) for names in (set(present), absent)]
+    unique = {n.casefold(): n for n in absent if all(c[n.casefold()] == 1 for c in counts)}
+    return {name: name if name in wanted else unique.get(name.casefold(), name) for name in present}
 
 
 def _parse(name: str) -> tuple[str, tuple[str, ...]]:

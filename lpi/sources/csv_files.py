@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 _SAMPLE_LINES = 40
+_SAMPLE_CHARACTERS = 500_000
 _NUMBER = re.compile(r"[-+−]?(\d+([.,]\d*)*|[.,]\d+)([eE][-+]?\d+)?")
 _COMMENT = re.compile(r"#(?![A-Z/]+[0!?A])")  # but not #N/A or #DIV/0!
 
@@ -46,7 +48,7 @@ def read_csv(path: Path) -> CsvFile:
                 comments.append(line)
             elif line.strip(' \t\r\n,;|"'):
                 lines.append((number, line.rstrip("\r\n")))
-                if len(lines) == _SAMPLE_LINES:
+                if len(lines) >= min(_SAMPLE_LINES, 6 + _SAMPLE_CHARACTERS // len(line)):
                     break
     if not lines:
         raise InputError(f"{path} holds no rows.")
@@ -60,15 +62,20 @@ def read_csv(path: Path) -> CsvFile:
         "comment": "#" if comments else None,
         "decimal": "." if separator == "," else decimal,
     }
-    options |= {"header": None, "skiprows": lines[first][0], "skipinitialspace": True}
+    options |= {"header": None, "skiprows": lines[first][0]}
+    options["skipinitialspace"] = any(f"{separator} " in line for _, line in lines[first:])
+    # low_memory=False would silence this too, at the price of pandas' parallel reader.
+    mixed_types = warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning)
     try:
-        with reading(path):
-            table = pandas.read_csv(path, encoding="utf-8-sig", low_memory=False, **options)
+        with reading(path), mixed_types:
+            table = pandas.read_csv(path, encoding="utf-8-sig", **options)
     except pandas.errors.ParserError as error:
         raise InputError(f"{path} has rows of different lengths: {str(error).strip()}.") from None
-    if table.iloc[:, len(names) :].notna().any(axis=None):
-        raise InputError(f"{path} has rows with more values than its header has names.")
-    table = table.iloc[:, : len(names)].set_axis(names[: table.shape[1]], axis=1)
+    if table.shape[1] > len(names):
+        if table.iloc[:, len(names) :].notna().any(axis=None):
+            raise InputError(f"{path} has rows with more values than its header has names.")
+        table = table.iloc[:, : len(names)]
+    table.columns = names[: table.shape[1]]
     if table.iloc[:, -1].isna().any():
         table = table.dropna(how="all")
     if "" in names:

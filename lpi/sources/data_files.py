@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ def read_data(path: Path, model: Callable[..., Any]) -> dict[str, Any]:
     else:
         table, _, decimal = read_csv(path)
         entries, convert = dict(table.items()), lambda name, column: _column(column, decimal, path)
-    named = {match_case(name, parameters, entries): value for name, value in entries.items()}
+    renamed = match_case(entries, parameters)
+    named = {renamed[name]: value for name, value in entries.items()}
     required = [
         n
         for n, p in parameters.items()
@@ -41,8 +43,7 @@ def read_data(path: Path, model: Callable[..., Any]) -> dict[str, Any]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if repeated := [name for name in set(names) if names.count(name) > 1]:
+        if repeated := [n for n, count in Counter(name for name, _ in pairs).items() if count > 1]:
             raise InputError(f"{path} gives {repeated[0]!r} twice. Keep one.")
         return dict(pairs)
 

@@ -12,7 +12,8 @@ from lpi.errors import InputError, listing
 from lpi.families import anatomy
 from lpi.families.hyperparameters import Hyperparameter, Layout, Values, ties_entries
 from lpi.numerics.batching import take
-from lpi.numerics.precision import compiled, inspect_traced
+from lpi.numerics.compiling import compiled
+from lpi.numerics.precision import inspect_traced
 from lpi.problem import Bound
 from lpi.sources.constants import NOT_ASSESSED, STRUCTURE, Argument, Constants
 from lpi.sources.program import REBUILD_ERRORS, Program

@@ -146,7 +146,8 @@ def _from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = 
             "one length."
         )
     if chain:
-        values = values[np.lexsort([*values[:, columns(_ORDER)[:1]].T, chains])]
+        order = np.lexsort([*values[:, columns(_ORDER)[:1]].T, chains])
+        values = values[order] if np.any(np.diff(order) != 1) else values
     values = values.reshape(len(lengths), -1, len(names))
     dropped |= {
         *columns(_ORDER),
@@ -165,9 +166,9 @@ def _from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = 
 def _as_matrix(
     table: Any, names: list[str], unread: Collection[int], decimal: str, where: Any
 ) -> np.ndarray:
-    table = table.copy(deep=False)
     for i, dtype in enumerate(table.dtypes):
-        if i in unread or dtype.kind not in "biuf":
+        if dtype.kind not in "biuf":
+            table = table.copy(deep=False)
             table.isetitem(i, 0.0 if i in unread else as_numeric(table.iloc[:, i], decimal, where))
     values = table.to_numpy(np.float64)
     # A quantity may be undefined at some draws, but a last column that is not is a cut row.
@@ -212,9 +213,8 @@ def _from_tree(tree: Any, wanted: Collection[str]) -> Saved:
     posterior = group("posterior") or getattr(tree, "data_vars", {})
     if not posterior:
         raise InputError("The ArviZ data has no posterior group.")
-    arrays = {
-        match_case(str(n), wanted, list(posterior)): by_chain(n, v) for n, v in posterior.items()
-    }
+    renamed = match_case(list(map(str, posterior)), wanted)
+    arrays = {renamed[str(n)]: by_chain(n, v) for n, v in posterior.items()}
     log_prior = {str(n): by_chain(n, v).values for n, v in group("log_prior").items()}
     log_prior = {
         TOTAL if n in _LOG_PRIOR else n: v.reshape(*v.shape[:2], -1).sum(-1)

@@ -14,7 +14,8 @@ from lpi.families.hyperparameters import Values, entry_labels
 from lpi.families.repair import log_prob, repaired
 from lpi.families.sample import Draws
 from lpi.numerics.batching import Mapped, row_count, take
-from lpi.numerics.precision import compiled, inspect_traced, widen
+from lpi.numerics.compiling import compiled
+from lpi.numerics.precision import inspect_traced, widen
 from lpi.problem import Observations
 from lpi.sources.program import (
     REBUILD_ERRORS,

@@ -210,7 +210,7 @@ class ModelProblem(Problem):
             own = layout.positions(found.moved_by(site))
             bad = ~np.isfinite(scores[:, own]).all(axis=1) | ~np.isfinite(densities[site.name])
             values = flat[site.name]
-            if values.dtype.kind == "f" and (values == values[0]).all() and not bad.any():
+            if values.dtype.kind == "f" and _never_change(values) and not bad.any():
                 found.give_up(found.moved_by(site), f"the draws of {site.name} never change")
             if bad.any():
                 reason = (
@@ -229,6 +229,10 @@ class ModelProblem(Problem):
 
     def _where(self, flags: np.ndarray) -> str:
         return "chain {}, draw {}".format(*divmod(int(np.argmax(flags)), self.shape[1]))
+
+
+def _never_change(values: np.ndarray) -> bool:
+    return np.array_equal(values[-1], values[0]) and bool((values == values[0]).all())
 
 
 def _inputs(sites: Collection[Site]) -> list[str]:
@@ -250,7 +254,7 @@ def _check_draws(draws: Draws, latents: dict[str, jax.ShapeDtypeStruct]) -> tupl
                 f"The draws of {name} have shape {value.shape}; its prior calls for {expected}, "
                 "which is (chain, draw, ...)."
             )
-        if not np.isfinite(value).all():
+        if not np.isfinite(value.sum(dtype=float)) and not np.isfinite(value).all():
             chain, index, *_ = np.argwhere(~np.isfinite(value))[0]
             raise InputError(
                 f"The draws of {name} hold NaN or infinity (first: chain {chain}, draw {index}). "

@@ -17,7 +17,8 @@ from lpi.errors import InputError
 from lpi.families.hyperparameters import Values
 from lpi.families.recipe import describe
 from lpi.families.sample import Draws, Refit
-from lpi.numerics.precision import jit, precision
+from lpi.numerics.compiling import jit
+from lpi.numerics.precision import precision
 from lpi.problem import Bound
 from lpi.sources.completion import deterministic_values, draw_enumerated
 from lpi.sources.fit import Fit, Model

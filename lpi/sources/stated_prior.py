@@ -38,9 +38,9 @@ def _agree(stated: np.ndarray, saved: np.ndarray) -> bool:
 
 def cut_at_zero(name: str, draws: np.ndarray) -> list[str]:
     """For a prior on the whole line. In Stan, a bound at 0 makes `normal(0, 2)` a half-normal."""
-    one_sided = (draws.min(axis=(0, 1)) >= 0) | (draws.max(axis=(0, 1)) <= 0)
-    if not one_sided.all():
-        return []
+    for some in (draws[:, :20], draws):  # a first look settles most
+        if np.any((some.min(axis=(0, 1)) < 0) & (some.max(axis=(0, 1)) > 0)):
+            return []
     value, error, _ = pressure(draws, 0.0)
     if value < max(0.05, 3 * error):
         return []

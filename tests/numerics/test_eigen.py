@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import lpi
+from lpi.numerics.compiling import compiled
 from lpi.numerics.eigen import spectrum
-from lpi.numerics.precision import compiled
 from lpi.numerics.small_eigen import top_pair, top_pairs
 from lpi.numerics.special import trigamma
 

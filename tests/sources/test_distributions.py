@@ -13,7 +13,7 @@ from numpyro.distributions.distribution import validation_enabled
 from scipy import stats
 
 import lpi
-from lpi.numerics.precision import compiled
+from lpi.numerics.compiling import compiled
 from tests.common import assert_within
 
 A = np.array

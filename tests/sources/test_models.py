@@ -11,7 +11,7 @@ from numpyro.infer import NUTS, BarkerMH, DiscreteHMCGibbs
 from numpyro.infer.util import log_density
 
 import lpi
-from lpi.numerics.precision import compiled
+from lpi.numerics.compiling import compiled
 from lpi.sources.program import reparam_replaced
 from tests.common import IGNORE_DOUBTS, fit
 from tests.sources.models import MODELS

@@ -1,88 +1,75 @@
-"""Random hierarchical models: every way of writing one, in any units, gives the same answer."""
+"""Random hierarchical models, written in any way and in any units, agree with SciPy."""
 
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from numpyro import handlers, plate, sample
-from numpyro.infer.reparam import LocScaleReparam
-from scipy import stats
 
 import lpi
-from tests.common import IGNORE_DOUBTS
+from tests.common import IGNORE_DOUBTS, assert_within
+from tests.sources import random_models as random
 
-# NumPyro's family and SciPy's, the constants in units of 1, and the power of the unit in each.
-LOCATIONS = [
-    (dist.Normal, stats.norm, [0.5, 2], [1, 1]),
-    (dist.Laplace, stats.laplace, [0.5, 2], [1, 1]),
-    (dist.Cauchy, stats.cauchy, [0.5, 2], [1, 1]),
-    (dist.Logistic, stats.logistic, [0.5, 2], [1, 1]),
-    (dist.StudentT, stats.t, [3, 0.5, 2], [0, 1, 1]),
-]
-SCALES = [
-    (dist.HalfNormal, lambda s: stats.halfnorm(0, s), [1], [1]),
-    (dist.HalfCauchy, lambda s: stats.halfcauchy(0, s), [1], [1]),
-    (dist.Exponential, lambda r: stats.expon(0, 1 / r), [1], [-1]),
-    (dist.Gamma, lambda a, r: stats.gamma(a, 0, 1 / r), [0.01, 0.01], [0, -1]),
-    (dist.InverseGamma, lambda a, r: stats.invgamma(a, 0, r), [2, 3], [0, 1]),
-    (dist.Weibull, lambda s, k: stats.weibull_min(k, 0, s), [2, 1.5], [1, 0]),
-]
-REPEATS = {
-    "plate": lambda name, d, n: plate(f"{name}s", n)(lambda: sample(name, d))(),
-    "expand": lambda name, d, n: sample(name, d.expand([n])),
-    "event": lambda name, d, n: sample(name, d.expand([n]).to_event(1)),
-}
+DRAWS = 4000
 
 
-def build(location, scale, size, repeat, form, unit):
-    def constants(prior):
-        return [1.0 * value * unit**power for value, power in zip(*prior[2:], strict=True)]
+def analyse(nodes, unit):
+    """The draws come from the prior, so every answer is known from the prior alone."""
+    values = random.constants(nodes, unit)
+    draws = random.simulate(nodes, values, DRAWS)
+    problem = lpi.from_draws(random.as_saved(nodes, draws), random.model_of(nodes, values))
+    return lpi.influence(problem), values, draws
 
-    def model():
-        mu = REPEATS[repeat]("mu", location[0](*constants(location)), size)
-        tau = sample("tau", scale[0](*constants(scale)))
-        if form == "by hand":
-            effect = mu + tau * REPEATS[repeat]("z", dist.Normal(), size)
-        else:
-            effect = REPEATS[repeat]("effect", dist.Normal(mu, tau), size)
-        sample("y", dist.Normal(effect, unit), obs=jnp.ones(size) * unit)
 
-    rng = np.random.default_rng(size)
-    mu, z = rng.normal(size=(2, 1, 300, size))
-    tau = rng.gamma(5, 0.2, (1, 300))
-    draws = {"mu": unit * mu, "tau": unit * tau, "z": z, "effect": unit * (mu + tau[..., None] * z)}
-    model = handlers.reparam(model, {"effect": LocScaleReparam(0)}) if form == "reparam" else model
-    return lpi.from_draws(draws, model), draws, constants(location) + constants(scale)
+def check_scores(nodes, report, values, draws):
+    for name in values:
+        site = next(node for node in nodes if name.rpartition(".")[0] == node.name)
+        if name not in report.hyper:  # only an infinite average over a latent scale excuses it
+            assert "scale" in site.parents and "infinite" in report.skipped[name]
+    assert_allclose([values[name] for name in report.labels], list(report.hyper.values()), 1e-6)
+    for name, scores in zip(report.labels, report.problem.posterior.scores[0].T, strict=True):
+        ahead, behind = (
+            random.log_prior(nodes, values | {name: values[name] * (1 + step)}, draws)
+            for step in (1e-7, -1e-7)
+        )
+        is_close = np.isclose(scores * values[name], (ahead - behind) / 2e-7, 1e-3, 1e-3)
+        assert is_close.mean() > 0.99  # float32 rounds a parent that is far out in its tail
+
+
+def check_changes(nodes, report, values):
+    """Against new draws from each changed prior."""
+    for title, moved in report.changed_priors.items():
+        draws = random.simulate(nodes, values | moved, 5 * DRAWS, seed=1)
+        gaps = random.log_prior(nodes, values | moved, draws) - random.log_prior(nodes, values, draws)
+        rows = report.changes.loc[title]
+        if np.isfinite(kl := rows.prior_kl.iloc[0]):
+            assert_within(kl, gaps.mean(), 0.01 * kl + 1e-9 + gaps.std() / len(gaps) ** 0.5, 5)
+        for node in nodes:
+            row, new = rows.loc[node.name + "[0]" * bool(node.size)], draws[node.name][:, 0]
+            if row.status == "ok":
+                error = np.hypot(row.mean_mcse, new.std() / len(new) ** 0.5)
+                assert_within(row["mean"], new.mean(), error, 6)
 
 
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
-@given(
-    st.sampled_from(LOCATIONS),
-    st.sampled_from(SCALES),
-    st.integers(1, 4),
-    st.sampled_from(list(REPEATS)),
-    st.sampled_from(["centred", "by hand", "reparam"]),
-    st.integers(-6, 6),
-)
-def test_scores_and_invariance(location, scale, size, repeat, form, power):
-    problem, draws, constants = build(location, scale, size, repeat, form, 10.0**power)
-    assert_allclose(list(problem.hyper.values()), constants, rtol=1e-6)
+@settings(max_examples=max(3, settings.default.max_examples // 2))
+@given(random.graphs(), st.integers(-6, 6))
+def test_random_models(nodes, power):
+    report, values, draws = analyse(nodes, 10.0**power)
+    check_scores(nodes, report, values, draws)
+    summary = report.summary()
+    assert_within(summary.ratio, 1, summary.mcse + 1e-3, 6)
+    check_changes(nodes, report, values)
 
-    def log_prior(values):
-        first, second = np.split(values, [len(location[2])])
-        return location[1](*first).logpdf(draws["mu"]).sum(-1) + scale[1](*second).logpdf(
-            draws["tau"]
+    plain = [
+        node._replace(
+            name=f"site {node.name}",
+            parents={argument: f"site {name}" for argument, name in node.parents.items()},
+            repeat="expand",
+            form="centred",
         )
-
-    steps = 1e-7 * np.diag(constants)
-    expected = (
-        np.stack([log_prior(constants + h) - log_prior(constants - h) for h in steps], -1) / 2e-7
-    )
-    assert_allclose(problem.posterior.scores * constants, expected, rtol=1e-5, atol=1e-5)
-    plain = build(location, scale, size, "expand", "centred", 1.0)[0]
-    assert lpi.influence(problem).posterior.ratio == pytest.approx(
-        lpi.influence(plain).posterior.ratio, rel=1e-6
-    )
+        for node in nodes
+    ]
+    other = analyse(plain, 1.0)[0]
+    slack = 1e-3 if other.problem.prior.fisher.method != "monte_carlo" else 0.1
+    assert_allclose(report.posterior.eigenvalues, other.posterior.eigenvalues, slack)
