@@ -5,12 +5,12 @@ import numpy as np
 from lpi.analysis.evaluate import Evaluator
 from lpi.analysis.local import Influence
 from lpi.analysis.moves import Move, as_points, moves
-from lpi.analysis.posterior import MOMENTS
+from lpi.analysis.posterior import ERRORS, MOMENTS
 from lpi.numerics.batching import take
 
 OK, NEEDS_REFIT, NO_MEAN, NOT_CONVERGED = "ok", "needs a refit", "no finite mean", "not converged"
 
-_ESTIMATES = (*MOMENTS, "mean_mcse", "sd_mcse")
+_ESTIMATES = (*MOMENTS, *ERRORS)
 
 
 class Changes:

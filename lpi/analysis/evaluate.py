@@ -26,7 +26,7 @@ PREDICTIVE = ("predictive_ratio", "predictive_kl")
 WEIGHTS = ("pareto_k", "ess", "refitted")
 
 _PREDICTIVE_POINTS = 16
-_POINTS_TO_CHOOSE_FROM = 16
+_POINTS_TO_CHOOSE_FROM = 12
 
 
 class Evaluator:
@@ -95,14 +95,10 @@ class Evaluator:
             safe = points if valid.all() else _replace_rows(points, ~valid, self.base)
             found |= self._estimates(safe, rest)
             reliable = valid & found["reliable"]
-        for name in (
-            "posterior_ratio",
-            "predictive_ratio",
-            "prior_kl",
-            "posterior_kl",
-            "predictive_kl",
-        ):
-            reliable = reliable & ~np.isnan(found[name]) if name in found else reliable
+        # Around a refit far from the base, all is known but the posterior's KL from it.
+        needed = {"posterior_ratio", "prior_kl", *PREDICTIVE, "" if self.pool else "posterior_kl"}
+        for name in needed & set(found):
+            reliable = reliable & ~np.isnan(found[name])
         if not valid.all():
             for value in found.values():
                 value[~valid] = False if value.dtype == bool else np.nan
@@ -135,7 +131,8 @@ class Evaluator:
                 done = np.append(done, chosen)
             # After the first look, a spread of the failing points is enough to choose from.
             waiting = np.setdiff1d(waiting, done)
-            some = waiting[np.argsort(sizes[waiting])][:: 1 + len(waiting) // _POINTS_TO_CHOOSE_FROM]
+            stride = 1 + len(waiting) // _POINTS_TO_CHOOSE_FROM
+            some = waiting[np.argsort(sizes[waiting])][::stride]
         self.pool.is_growing = False
         return len(self.pool.fits) > before
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.analysis.posterior import MOMENTS, Results, Slope, slope_of_draws
+from lpi.analysis.posterior import ERRORS, MOMENTS, Results, Slope, slope_of_draws
 from lpi.analysis.quantities import Quantities
 from lpi.families.charts import chart
 from lpi.families.family import Family
@@ -39,7 +39,7 @@ class FamilyPosterior:
         if "posterior_kl" in wanted:
             found["posterior_kl"] = self.family.kl(points)
         if set(MOMENTS) & set(wanted):
-            names = ("posterior_mean", "posterior_sd", "mean_mcse", "sd_mcse")
+            names = (*MOMENTS, *ERRORS)
             found |= {
                 n: x[:, self._usable] for n, x in zip(names, self._moments(points), strict=True)
             }

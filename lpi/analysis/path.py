@@ -58,6 +58,7 @@ def path(evaluator: Evaluator, vector: np.ndarray, steps: Any) -> "xarray.Datase
     while evaluator.rescue(points, wanted):
         pass
     found = evaluator.evaluate(points, wanted)
+    found["reliable"] &= ~np.isnan(found["posterior_kl"])
     for name in set(_DIVERGENCES[1:]) & set(wanted):
         found[name][~found["reliable"]] = np.nan
     moved = np.array([problem.layout.flatten(take(points, i)) for i in range(inside.sum())])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,15 +11,25 @@ from lpi.analysis.diagnostics import unmixed
 from lpi.errors import InputError, listing
 from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws, Sample, merge_chains
-from lpi.numerics.batching import Mapped, each, row_count, serial_blas
+from lpi.numerics.batching import Mapped, each, row_count
 from lpi.numerics.compiling import compiled
 from lpi.numerics.importance import pooled_log_density
 from lpi.numerics.mcse import BATCHES
 from lpi.numerics.precision import float64
+from lpi.numerics.threads import serial_blas
 from lpi.problem import Problem
 
 _POINTS_PER_CHUNK = 8
 _MOST_DIVERGENT = 0.02
+_fold_in = compiled(jax.random.fold_in)
+
+
+class _Mixture(NamedTuple):
+    """Each has an entry per pooled draw."""
+
+    log_density: np.ndarray
+    base_log_density: np.ndarray
+    groups: np.ndarray
 
 
 class Pool:
@@ -40,7 +50,7 @@ class Pool:
         )
         reach = sample.reach
         self._reach = reach and problem.kernel("reach", lambda: Mapped(reach, 256))
-        self._mixture: tuple[np.ndarray, np.ndarray] | None = None
+        self._mixture: _Mixture | None = None
 
     @cached_property
     def _on_device(self) -> list[Draws]:
@@ -52,17 +62,26 @@ class Pool:
 
     @property
     def log_proposal(self) -> np.ndarray:
-        return self._densities()[0]
+        return self._mixed().log_density
 
     @property
     def base_log_weights(self) -> np.ndarray:
-        return self._densities()[1] - self.log_proposal
+        return self._mixed().base_log_density - self.log_proposal
+
+    def group_shares(self, weights: np.ndarray) -> np.ndarray:
+        """The weight on each group of fits that overlap. The base's group comes first."""
+        groups = self._mixed().groups
+        if not groups.any():
+            return np.ones((len(weights), 1))
+        return weights @ (groups[:, None] == np.unique(groups))
 
     def log_density_of_all(self, point: Values, draws: Draws) -> Any:
         return each(lambda draw: self.sample.log_density(point, draw), draws)
 
     def log_weights(self, points: Values) -> np.ndarray:
-        return self._arrange(self._at_each_fit(points)) - self.log_proposal
+        found = self._arrange(self._at_each_fit(points))
+        found -= self.log_proposal
+        return found
 
     def covers(self, points: Values) -> np.ndarray:
         """Whether some fit's support holds each point's. No weight can see past a bound."""
@@ -92,7 +111,7 @@ class Pool:
         """Adds a fit at `point`, unless its sampler fails there."""
         assert self.sample.refit is not None
         self._tried.append(point)
-        key = compiled(jax.random.fold_in)(self.key, self.attempts)
+        key = _fold_in(self.key, self.attempts)
         draws, divergences = self.sample.refit(point, key)
         is_finite = all(np.isfinite(draws[name]).all() for name in self.sample.needed)
         tolerated = _MOST_DIVERGENT * row_count(self.fits[0]) + 2 * self.sample.divergences
@@ -126,17 +145,18 @@ class Pool:
     def _at_each_fit(self, points: Values) -> np.ndarray:
         parts = [self._log_density(points, fit) for fit in self._on_device]
         found = np.concatenate(parts, axis=1)
-        return np.where(np.isnan(found), -np.inf, found)
+        return np.fmax(found, -np.inf, out=found)  # NaN counts as no density
 
     def _arrange(self, values: np.ndarray) -> np.ndarray:
-        return values if self._order is None else values[..., self._order]
+        return values if self._order is None else values.take(self._order, axis=-1)
 
-    def _densities(self) -> tuple[np.ndarray, np.ndarray]:
+    def _mixed(self) -> _Mixture:
         if self._mixture is None:
             own = self._at_each_fit(_stack(self.anchors))
             with serial_blas():
-                mixture = pooled_log_density(own) if len(own) > 1 else own[0]
-            self._mixture = self._arrange(mixture), self._arrange(own[0])
+                mixture, groups = pooled_log_density(own) if len(own) > 1 else (own[0], np.zeros(1))
+            groups = np.repeat(groups, row_count(self.fits[0]))
+            self._mixture = _Mixture(*map(self._arrange, (mixture, own[0], groups)))
         return self._mixture
 
 

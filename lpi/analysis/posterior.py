@@ -11,6 +11,7 @@ from lpi.numerics.mcse import BATCHES, batch_slices
 Results = dict[str, np.ndarray]
 
 MOMENTS = ("posterior_mean", "posterior_sd")
+ERRORS = ("mean_mcse", "sd_mcse")
 
 
 class Slope(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lpi.analysis.pool import Pool
-from lpi.analysis.posterior import MOMENTS, Results, Slope, slope_of_draws
+from lpi.analysis.posterior import ERRORS, MOMENTS, Results, Slope, slope_of_draws
 from lpi.analysis.quantities import Quantities
 from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws
@@ -22,8 +22,9 @@ from lpi.problem import Problem
 
 # Below this many weights, NumPy is done before XLA has compiled.
 _FEWEST_FOR_DEVICE = 2_000_000
-_WEIGHTS_PER_CHUNK = 2**17
+_WEIGHTS_PER_CHUNK = 2**19
 _LIGHT_TAIL = 0.35
+_NEARLY_ALL = 0.99
 
 Chunk = tuple[np.ndarray, Weights, tuple[np.ndarray, np.ndarray, np.ndarray]]
 
@@ -74,7 +75,7 @@ class Reweighted:
         return found | {"refitted": self.pool.was_refitted(points)}
 
     def weights(self, points: Values) -> np.ndarray:
-        return np.concatenate([chunk[1].values for chunk in self._chunks(points, False)])
+        return self._smoothed(points).values
 
     def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
         values, centre, scale = (part[..., column] for part in self.table)
@@ -117,13 +118,19 @@ class Reweighted:
         return Slope(mean, scale * found.sd, gradient, found.terms)
 
     def intervals(self, points: Values, columns: np.ndarray) -> np.ndarray:
-        table, weights = self.table, self.weights(points)
+        table, weights = self.table, self._smoothed(points)
         found = []
         for block in weighted.column_blocks(len(columns)):
             at = columns[block]
             values = table.centre[at] + table.scale[at] * table.values[:, at]
-            found.append(weighted.intervals(weights, values))
-        return np.concatenate(found, axis=-1)
+            found.append(weighted.intervals(weights.values, values))
+        ends = np.concatenate(found, axis=-1)
+        ends[2:] *= weights.widening[1][:, None]
+        return ends
+
+    def _smoothed(self, points: Values) -> Weights:
+        parts = [chunk[1] for chunk in self._chunks(points, False)]
+        return Weights(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _chunks(self, points: Values, follows: bool) -> Iterator[Chunk]:
         """Raw log weights, smoothed weights and moments, for a few points at a time."""
@@ -148,12 +155,15 @@ class Reweighted:
     def _results(
         self, log_weights: np.ndarray, weights: Weights, moments: Any, wanted: Collection[str]
     ) -> Results:
-        sound = is_reliable(weights)
+        # Nothing says how much mass lies around one fit and how much around another far from it.
+        shares = self.pool.group_shares(weights.values)
+        sound = is_reliable(weights) & (shares.max(axis=1) > _NEARLY_ALL)
         found = {"pareto_k": weights.pareto_k, "ess": weights.effective_size, "weighable": sound}
         found["reliable"] = sound.copy()
         with np.errstate(all="ignore"):
             if "posterior_kl" in wanted:
-                found["posterior_kl"] = weights_kl(log_weights, self.pool.base_log_weights)
+                kl = weights_kl(log_weights, self.pool.base_log_weights)
+                found["posterior_kl"] = np.where(shares[:, 0] > _NEARLY_ALL, kl, np.nan)
             mean, sd, dominated = moments
             if set(MOMENTS) & set(wanted):
                 has_mean = weighted.has_mean(weights.values, self.table, dominated & sound[:, None])
@@ -163,9 +173,10 @@ class Reweighted:
                 found["reliable"] &= has_mean[:, counts].all(axis=1)
                 mean, sd = np.where(has_mean, mean, np.nan), np.where(has_mean, sd, np.nan)
                 found |= {"posterior_mean": mean, "posterior_sd": sd}
-                if "mean_mcse" in wanted:
+                if set(ERRORS) & set(wanted):
                     errors = weighted.moment_errors(weights.values, self.table, mean, sd)
-                    found["mean_mcse"], found["sd_mcse"] = errors
+                    for name, error, factor in zip(ERRORS, errors, weights.widening, strict=True):
+                        found[name] = error * factor[:, None]
         return found
 
     def _score(self, point: Values, draw: Values) -> Any:

@@ -4,28 +4,21 @@ Inside `sweeping()` each chunk is split over every device, on every host, and ke
 optimised from the start, so that a larger sweep never compiles again.
 """
 
-import math
-import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import ThreadpoolController
 
 from lpi.numerics.compiling import Tiered, equations, largest_output, shapes_of, work_of
 from lpi.numerics.precision import float64
+from lpi.numerics.threads import THREADS, in_threads
 
 CHUNK_BYTES = 2**27
 _ACCELERATOR_FACTOR = 16
-_THREADS = min(os.cpu_count() or 1, 8)
-_CACHED_NUMBERS = 2**18
 _MANY = 4096
 _LAPACK = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 _LAPACK_CAN_DEADLOCK = jax.__version_info__ < (0, 12)
@@ -96,7 +89,7 @@ class Mapped:
         with float64():
             first = run(0)
         yield first
-        yield from _in_threads(run, range(size, count, size), threads)
+        yield from in_threads(run, range(size, count, size), threads)
 
     def _plan(self, rows: Any, shared: Any, spread: bool) -> _Plan:
         first = take(rows, 0)
@@ -110,8 +103,7 @@ class Mapped:
             size *= 1 if jax.default_backend() == "cpu" or size < 64 else _ACCELERATOR_FACTOR
             options = {"out_shardings": _sharding(PartitionSpec())} if spread else {}
             devices = jax.device_count() if spread else 1
-            # Collectives must be issued in one order, and LAPACK has its own threads.
-            threads = 1 if spread or _lapack_work(jaxpr) else _THREADS
+            threads = 1 if spread else threads_for(jaxpr)  # collectives must keep one order
             kernel = Tiered(self._chunk, **options)
             self._plans[key] = _Plan(size * devices, kernel, threads, work_of(jaxpr))
         return self._plans[key]
@@ -125,46 +117,6 @@ class Mapped:
 
     def _chunk(self, rows: Any, *shared: Any) -> Any:
         return self._finish(each(lambda row: self._row(row, *shared), rows))
-
-
-def by_columns(function: Callable[[slice], Any], shape: tuple[int, ...]) -> Any:
-    """NumPy work on blocks of an array's last axis that fit in the cache, joined along it."""
-    width = max(16, _CACHED_NUMBERS // max(1, math.prod(shape[:-1])))
-    blocks = [slice(start, start + width) for start in range(0, max(shape[-1], 1), width)]
-    settings = np.geterr()
-
-    def run(block: slice) -> Any:
-        with np.errstate(**settings):
-            return function(block)
-
-    with serial_blas():
-        parts = list(_in_threads(run, blocks, _THREADS))
-    return jax.tree.map(lambda *each: np.concatenate(each, axis=-1), *parts)
-
-
-def serial_blas() -> AbstractContextManager[Any]:
-    """On a busy machine, BLAS's threads make many small products a hundred times slower."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def _in_threads(run: Callable[[Any], Any], starts: Sequence[Any], threads: int) -> Iterator[Any]:
-    """XLA keeps a cache-sized chunk on one core. Few are in flight, so Ctrl-C is prompt."""
-    if min(threads, len(starts)) <= 1:
-        yield from map(run, starts)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        waiting: deque[Any] = deque()
-        for start in starts:
-            waiting.append(pool.submit(run, start))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
 
 
 def _sharding(spec: PartitionSpec) -> NamedSharding:
@@ -210,6 +162,11 @@ def each(function: Callable[[Any], Any], rows: Any) -> Any:
         if len(work) > 1 and max(work) * row_count(rows) > _SERIAL_LAPACK_WORK:
             return jax.lax.map(function, rows, batch_size=_SERIAL_LAPACK_WORK // max(work) or None)
     return jax.vmap(function)(rows)
+
+
+def threads_for(jaxpr: Any) -> int:
+    """XLA keeps small arrays on one core, where LAPACK has its own threads."""
+    return 1 if _lapack_work(jaxpr) else THREADS
 
 
 def _lapack_work(jaxpr: Any) -> list[int]:

@@ -9,10 +9,14 @@ import scipy
 
 from lpi.numerics.pareto import fit_tail, shape_limit, tail_length
 from lpi.numerics.precision import namespace, settled
+from lpi.numerics.threads import by_blocks
 
 _FEWEST_EFFECTIVE = 50
+_FEWEST_SHARED = 10
+_THINNING = 4
 _FINITE_VARIANCE = 0.5
 _BOUNDED = 0.25
+_MOST_STRAIN = 0.06
 
 
 class Weights(NamedTuple):
@@ -21,9 +25,28 @@ class Weights(NamedTuple):
     effective_size: Any
     skew_k: Any  # a second estimate of k, from all the log weights
 
+    @property
+    def strain(self) -> Any:
+        """How much an estimate rests on a tail that the draws have barely seen."""
+        return self.pareto_k.clip(0) / self.effective_size**0.5
+
+    @property
+    def widening(self) -> tuple[Any, Any]:
+        """Factors for the errors of a mean, and of a spread. Batches cannot show an unseen tail.
+
+        They are set so that the errors hold in `benchmarks.coverage`.
+        """
+        return 1 + 20 * self.strain, 1 + 60 * self.strain
+
 
 def smooth(log_weights: Any) -> Weights:
     """Along the last axis, on NumPy or JAX arrays."""
+    if namespace(log_weights) is np and log_weights.ndim == 2:
+        return by_blocks(lambda rows: _smooth(log_weights[rows]), log_weights.shape, axis=0)
+    return _smooth(log_weights)
+
+
+def _smooth(log_weights: Any) -> Weights:
     xp, length = namespace(log_weights), tail_length(log_weights.shape[-1])
     log_weights = settled(log_weights)
     shifted = log_weights - xp.max(log_weights, axis=-1, keepdims=True)
@@ -43,24 +66,26 @@ def smooth(log_weights: Any) -> Weights:
         np.put_along_axis(weights, where[..., 1:], fitted, axis=-1)
     else:
         weights = jnp.put_along_axis(weights, where[..., 1:], fitted, axis=-1, inplace=False)
-    weights = weights / xp.sum(weights, axis=-1, keepdims=True)
+    weights *= 1 / xp.sum(weights, axis=-1, keepdims=True)
     return Weights(weights, shape, 1 / xp.sum(weights**2, axis=-1), _skew_shape(shifted))
 
 
 def _skew_shape(log_weights: Any) -> Any:
     """Third cumulant over twice the second: k itself for Pareto weights or a widened Normal."""
     xp = namespace(log_weights)
-    alive = log_weights > -np.inf
-    values = xp.where(alive, log_weights, 0.0)
+    values = xp.maximum(log_weights, -1e9).astype(np.float32)  # ample for a diagnostic
+    alive = (values > -1e9).astype(np.float32)
+    values *= alive
     mean = xp.sum(values, axis=-1, keepdims=True) / xp.sum(alive, axis=-1, keepdims=True)
-    centred = (values - mean) * alive
+    centred = values - mean * alive
     squares = centred * centred
-    return xp.sum(squares * centred, axis=-1) / (2 * xp.sum(squares, axis=-1) + 1e-300)
+    return xp.sum(squares * centred, axis=-1) / (2 * xp.sum(squares, axis=-1) + 1e-30)
 
 
 def is_reliable(weights: Weights) -> Any:
     count = weights.values.shape[-1]
     enough = weights.effective_size >= min(_FEWEST_EFFECTIVE, count / 4)
+    enough &= weights.strain < _MOST_STRAIN
     # Draws that miss a wider prior's tail give a low pareto_k, a low sd and a low error at once.
     # Their skew still shows it, but says nothing where the weights are plainly bounded.
     has_variance = (weights.skew_k < _FINITE_VARIANCE) | (weights.pareto_k < _BOUNDED)
@@ -90,18 +115,20 @@ def _largest(values: Any, count: int) -> Any:
     return settled(jax.lax.top_k(values.astype(np.float32), count))[1][..., ::-1]
 
 
-def pooled_log_density(log_densities: np.ndarray) -> np.ndarray:
+def pooled_log_density(log_densities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The equal mixture of several unnormalised densities, at an equal number of draws of each.
 
     `log_densities` is shaped (density, draw). The normalising constants are those that make the
-    mixture consistent with the pooled draws (Geyer's reverse logistic regression).
+    mixture consistent with the pooled draws (Geyer's reverse logistic regression). They are known
+    only within a group of densities whose draws overlap, so each one's group is returned too.
     """
     count = len(log_densities)
     # A density's own draws are its typical ones, so their level is a fair start.
-    start = np.diagonal(np.median(log_densities.reshape(count, count, -1), axis=-1))
+    start = np.median(np.diagonal(log_densities.reshape(count, count, -1)), axis=0)
     relative = log_densities - start[:, None]
     top = relative.max(axis=0)
     densities = np.exp(relative - top)
+    some = densities[:, ::_THINNING].copy()  # enough to steer by
 
     def totals(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         factors = np.exp(-np.clip(offsets, -300, 300))
@@ -112,13 +139,19 @@ def pooled_log_density(log_densities: np.ndarray) -> np.ndarray:
         shares = factors * (densities @ (1 / total)) / len(total)
         return np.log(total).mean() - np.log(factors).mean(), 1 / count - shares
 
-    def curvature(offsets: np.ndarray) -> np.ndarray:
-        factors, total = totals(offsets)
-        share = factors[:, None] * densities / total
-        return np.diag(share.mean(axis=1) + 1e-12) - share @ share.T / len(total)
+    def overlaps(offsets: np.ndarray) -> np.ndarray:
+        factors = np.exp(-np.clip(offsets, -300, 300))
+        share = some / (factors @ some)
+        return share @ share.T * _THINNING * np.outer(factors, factors)
 
-    options = {"gtol": 1e-8, "initial_trust_radius": 10.0, "max_trust_radius": 1e6}
+    def curvature(offsets: np.ndarray) -> np.ndarray:
+        shared = overlaps(offsets) / len(top)
+        return np.diag(shared.sum(axis=1) + 1e-12) - shared
+
+    options = {"gtol": 1e-6, "initial_trust_radius": 10.0, "max_trust_radius": 1e6}
     found = scipy.optimize.minimize(
         loss, np.zeros(count), jac=True, hess=curvature, method="trust-ncg", options=options
     )
-    return top + np.log(totals(found.x)[1])
+    links = overlaps(found.x) > _FEWEST_SHARED
+    groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    return top + np.log(totals(found.x)[1]), groups

@@ -3,7 +3,7 @@
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from lpi.numerics.batching import by_columns
+from lpi.numerics.threads import by_blocks
 
 BATCHES = 20
 
@@ -26,7 +26,7 @@ def r_hat(series: np.ndarray) -> np.ndarray:
     """Split R-hat of each entry, flattened; 1 for a series that never moves."""
     series = series.reshape(*series.shape[:2], -1)
     with np.errstate(all="ignore"):
-        found = by_columns(lambda block: split_gelman_rubin(series[..., block]), series.shape)
+        found = by_blocks(lambda block: split_gelman_rubin(series[..., block]), series.shape)
     return np.nan_to_num(found, nan=1.0, posinf=np.inf)
 
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpi.numerics.batching import by_columns
 from lpi.numerics.mcse import BATCHES, batch_slices
 from lpi.numerics.pareto import shape_limit, tail_shape
 from lpi.numerics.precision import namespace
+from lpi.numerics.threads import by_blocks
 
 LEVELS = (0.025, 0.975)
 _BLOCK = 512
@@ -51,7 +51,7 @@ def moments(weights: Any, table: Standardised) -> tuple[Any, Any, Any]:
         sizes, squares = abs(values), values**2
         return weights @ values, weights @ sizes, weights @ squares, squared @ (2 * sizes + squares)
 
-    found = by_columns(sums, table.values.shape) if xp is np else sums(slice(None))
+    found = by_blocks(sums, table.values.shape) if xp is np else sums(slice(None))
     mean, size_sum, second, size_squared = found
     variance = xp.maximum(second - mean**2, 0) / (1 - spread)
     # The effective size of weight times (1 + |value|).
@@ -93,7 +93,7 @@ def moment_errors(
         second -= 2 * centre * first + mass * (centre**2 + variance[:, block])
         return [np.sqrt(np.sum(x**2, axis=0) * BATCHES / (BATCHES - 1)) for x in (first, second)]
 
-    first, second = by_columns(errors, table.values.shape)
+    first, second = by_blocks(errors, table.values.shape)
     return table.scale * first, table.scale * second / (2 * np.sqrt(np.maximum(variance, 1e-300)))
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ from lpi.errors import InputError
 from lpi.families.hyperparameters import Values
 from lpi.families.recipe import describe
 from lpi.families.sample import Draws, Refit
-from lpi.numerics.compiling import jit
+from lpi.numerics.batching import row_count, take, threads_for
+from lpi.numerics.compiling import jit, shapes_of
 from lpi.numerics.precision import precision
+from lpi.numerics.threads import in_threads
 from lpi.problem import Bound
 from lpi.sources.completion import deterministic_values, draw_enumerated
 from lpi.sources.fit import Fit, Model
@@ -79,18 +82,40 @@ class Refitter:
     ) -> None:
         self.fit, self.program, self.sites, self.bounds = fit, program, sites, bounds
         self.draws = draws
-        self._run = jit(self._chains)
+        self._runs: dict[Any, tuple[Any, int]] = {}
 
     def __call__(self, point: Values, key: Any) -> Refit:
-        with precision(self.fit.model.x64):
-            draws, divergences = jax.device_get(self._run(point, key))
-        draws = dict(draws)
+        # A moved bound may leave a site's old value outside its support.
+        moved = {bound.site for name, bound in self.bounds.items() if name in point}
+        starts = {
+            name: self.fit.draws[name][:, -1].astype(latent.dtype)
+            for name, latent in self._latents.items()
+            if name not in moved
+        }
+
+        run, threads = self._compiled(point, key, 0, take(starts, 0))
+
+        def chain(index: int) -> Any:
+            with jax.enable_x64(self.fit.model.x64):
+                return jax.device_get(run(point, key, index, take(starts, index)))
+
+        chains = in_threads(chain, range(row_count(self.draws)), threads)
+        draws, divergences = jax.tree.map(lambda *each: np.stack(each), *chains)
         if lacking := [
             name for name in self.draws if name in self.program.latents and name not in draws
         ]:
             draws |= draw_enumerated(self._model_at(point), draws, lacking)
         draws |= deterministic_values(self.program, draws, set(self.draws) - set(draws))
         return Refit(draws, int(np.sum(divergences)))
+
+    def _compiled(self, *example: Any) -> tuple[Any, int]:
+        """Ahead of the threads, in which tracing is not safe."""
+        with precision(self.fit.model.x64):
+            key = *shapes_of(example), *(jax.typeof(x).dtype for x in jax.tree.leaves(example))
+            if key not in self._runs:
+                traced = jit(self._chain).trace(*example)
+                self._runs[key] = traced.lower().compile(), threads_for(traced.jaxpr.jaxpr)
+        return self._runs[key]
 
     def _model_at(self, point: Values) -> Model:
         arguments = {name: value for name, value in point.items() if name in self.program.arguments}
@@ -103,25 +128,17 @@ class Refitter:
 
         return replace(model, function=function, args=(), kwargs={})
 
-    def _chains(self, point: Values, key: Any) -> Any:
-        chains, count = next(iter(self.draws.values())).shape[:2]
+    @cached_property
+    def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:
         latents = survey(self.fit.model, centred=False)
-        # A moved bound may leave a site's old value outside its support.
-        moved = {bound.site for name, bound in self.bounds.items() if name in point}
-        known = [name for name in latents if name in self.fit.draws]
-        starts = {
-            n: jnp.asarray(self.fit.draws[n][:, -1], latents[n].dtype)
-            for n in known
-            if n not in moved
-        }
-        has_discrete = any(latents[name].dtype.kind != "f" for name in known)
+        return {name: shape for name, shape in latents.items() if name in self.fit.draws}
 
-        def chain(start: tuple[Any, Values]) -> Any:
-            model = self._model_at(point).function
-            kernel = NUTS(model, init_strategy=init_to_value(values=start[1]), **self.fit.settings)
-            kernel = DiscreteHMCGibbs(kernel) if has_discrete else kernel
-            mcmc = MCMC(kernel, num_warmup=self.fit.warmup, num_samples=count, progress_bar=False)
-            mcmc.run(start[0])
-            return mcmc.get_samples(), jnp.sum(mcmc.get_extra_fields().get("diverging", 0))
-
-        return jax.lax.map(chain, (jax.random.split(key, chains), starts))
+    def _chain(self, point: Values, key: Any, index: Any, start: Values) -> Any:
+        chains, count = next(iter(self.draws.values())).shape[:2]
+        model = self._model_at(point).function
+        kernel = NUTS(model, init_strategy=init_to_value(values=start), **self.fit.settings)
+        if any(latent.dtype.kind != "f" for latent in self._latents.values()):
+            kernel = DiscreteHMCGibbs(kernel)
+        mcmc = MCMC(kernel, num_warmup=self.fit.warmup, num_samples=count, progress_bar=False)
+        mcmc.run(jax.random.split(key, chains)[index])
+        return mcmc.get_samples(), jnp.sum(mcmc.get_extra_fields().get("diverging", 0))

@@ -40,7 +40,9 @@ def check_changes(nodes, report, values):
     """Against new draws from each changed prior."""
     for title, moved in report.changed_priors.items():
         draws = random.simulate(nodes, values | moved, 5 * DRAWS, seed=1)
-        gaps = random.log_prior(nodes, values | moved, draws) - random.log_prior(nodes, values, draws)
+        gaps = random.log_prior(nodes, values | moved, draws) - random.log_prior(
+            nodes, values, draws
+        )
         rows = report.changes.loc[title]
         if np.isfinite(kl := rows.prior_kl.iloc[0]):
             assert_within(kl, gaps.mean(), 0.01 * kl + 1e-9 + gaps.std() / len(gaps) ** 0.5, 5)
