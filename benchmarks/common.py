@@ -40,7 +40,8 @@ def first_and_warm(function, repeats=3):
 
 def peak_gigabytes():
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return max(resource.getrusage(who).ru_maxrss for who in whose) * unit / 1e9
 
 
 def fit(model, *args, chains=4, draws=1000, warmup=1000, **kwargs):

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from numpyro.infer import MCMC, NUTS
 
 from lpi import verbs
-from lpi.errors import InputError, ReliabilityWarning
+from lpi.errors import InputError, ReliabilityWarning, unknown_name
+from lpi.numerics.indexing import index_out_of_range
 from lpi.problem import Problem
 from lpi.sources.data_files import read_data
 from lpi.sources.fit import Model
 from lpi.sources.likelihood import observed_sites
-from lpi.sources.program import Program, model_arguments, survey
+from lpi.sources.program import Key, Program, model_arguments, survey
 
 _EXAMPLES = """examples:
   lpi model.py --data data.json                 fit by NUTS, then report
@@ -66,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SITE",
         help="split shared constants, of these sites or of all",
     )
-    add("--quantities", nargs="+", metavar="SITE", help="follow only these sites")
+    add("--quantities", nargs="+", metavar="NAME", help="follow only these sites or entries")
     add("--predictive", metavar="SITE", help="also assess predictions of this observed site")
     add(
         "--max-refits",
@@ -150,11 +152,13 @@ def _problem(options: argparse.Namespace) -> Problem:
 def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> MCMC:
     model = Model(function, (), data, bool(jax.config.jax_enable_x64))
     unset = [name for name, value in model_arguments(model).items() if value is None]
-    if not observed_sites(Program(model, survey(model))):
+    program = Program(model, survey(model))
+    if not observed_sites(program):
         hint = f" that holds {', '.join(unset)}" if unset else ""
         raise InputError(
             f"The model observes nothing, so it would only sample its prior. Pass --data{hint}."
         )
+    _check_before_fitting(program, options)
     if not (options.chains and options.samples and 0 < options.target_accept < 1):
         raise InputError(
             "--chains and --samples must be positive, and --target-accept between 0 and 1."
@@ -172,15 +176,35 @@ def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> MC
     return mcmc
 
 
+def _check_before_fitting(program: Program, options: argparse.Namespace) -> None:
+    observed = [site.name for site in observed_sites(program)]
+    if options.predictive not in (None, *observed, *program.latents):
+        raise unknown_name(options.predictive, observed, "observed site")
+    for name in options.quantities or ():
+        if name not in program.sites and name.rpartition("[")[0] not in program.sites:
+            raise unknown_name(name, program.sites, "site")
+    arguments = model_arguments(program.model)
+    for name in (*(options.hyper or ()), *(options.exclude or ()), *(options.elementwise or ())):
+        if name not in arguments and not any(
+            f"{name}.".startswith(f"{s}.") for s in program.latents
+        ):
+            raise unknown_name(name, program.latents, "site in the name")
+    keys: list[Key] = [(name, "log_prob") for name in observed]
+    example = {name: np.zeros(shape.shape, shape.dtype) for name, shape in program.latents.items()}
+    if fault := index_out_of_range(lambda latents: program.evaluate(keys, latents), example):
+        raise InputError(f"With these data, {fault}. Groups and categories count from 0.")
+
+
 def _explain(error: Exception, model: Path) -> str:
     if isinstance(error, InputError):
         return str(error)
-    lines = [
-        frame.lineno
+    own = [
+        f"{frame.filename}, line {frame.lineno}"
         for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename == str(model)
+        if Path(frame.filename).resolve().parent == model.resolve().parent
+        if frame.filename.endswith(".py")
     ]
-    where = f"{model}, line {lines[-1]}" if lines else f"While analysing {model}"
+    where = own[-1] if own else f"While analysing {model}"
     return f"{where}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 

@@ -31,7 +31,7 @@ class Bound:
 class Observations(NamedTuple):
     labels: list[str]
     log_likelihood: Callable[[Values], Any]  # of one draw: a term for each observation
-    needed: list[str]  # the draws that it reads
+    draws: Draws  # those that it reads, one per row; empty for a family
 
 
 class Predictand(Protocol):
@@ -83,7 +83,7 @@ class Problem:
     # Where a model shows them: the sites that each constant feeds, its range, and for a
     # location the spread of its prior.
     sites: Mapping[str, list[str]] = MappingProxyType({})
-    families: Mapping[str, str] = MappingProxyType({})  # the class of each perturbed site
+    families: Mapping[str, str] = MappingProxyType({})  # the class of each latent site
     constraints: Mapping[str, Any] = MappingProxyType({})
     spreads: Mapping[str, np.ndarray] = MappingProxyType({})
     coordinates: Mapping[str, list[list[str]]] = MappingProxyType({})  # labels along each axis
@@ -180,7 +180,7 @@ class Problem:
         shape = inspect_traced(lambda draw: jnp.shape(terms(draw)), {"theta": theta})
         if not shape:
             raise InputError("log_likelihood returns one number. Return a term per observation.")
-        return Observations(entry_labels("y", shape), lambda d: jnp.ravel(terms(d)), ["theta"])
+        return Observations(entry_labels("y", shape), lambda d: jnp.ravel(terms(d)), {})
 
     def predictand(self, site: str, args: Any, kwargs: Any) -> Predictand:
         raise InputError(

@@ -109,7 +109,8 @@ def influence(
     """The sensitivity report.
 
     Args:
-        quantities: names mapped to functions of one draw's dict of sites. By default, every site.
+        quantities: names mapped to functions of one draw's dict of sites, or a list of sites and
+            entries such as "b[0]". By default, every site.
         predictive: an observed site to predict, at the fitted inputs or at those that
             `predictive_args` and `predictive_kwargs` replace.
         max_refits: how many refits may fill in the finite changes that the draws cannot support.
@@ -173,6 +174,7 @@ def sweep(
         grid: values by name, whose Cartesian product is taken.
         points: arrays by name that share a leading axis of points.
         keep: the variables wanted. The rest are not computed.
+        quantities: those whose means and sds are followed, as in `influence`.
         max_refits: how many refits may rescue points that reweighting cannot reach.
     """
     problem = _as_problem(source)
@@ -194,7 +196,7 @@ def tipping_point(
     """The nearest prior, in KL, at which the posterior mean of `quantity` reaches `threshold`.
 
     Args:
-        quantity: a function of one draw, or a site. An indicator gives a probability.
+        quantity: a function of one draw, or a label: "b[0]". An indicator gives a probability.
     """
     problem = _as_problem(source)
     if as_finite("threshold", threshold).ndim:
@@ -207,7 +209,11 @@ def tipping_point(
 
 
 def case_influence(source: Source) -> cases.CaseInfluence:
-    """Which observations move the posterior most when their weights are perturbed."""
+    """Which observations move the posterior most when their weights are perturbed.
+
+    Dropping one moves the posterior by a KL of about half its `pointwise` value. Draws from another
+    sampler need their model and data, a `log_likelihood` group, or a variable `log_lik`.
+    """
     problem = _as_problem(source)
     found = cases.case_influence(problem)
     warn_of([] if problem.sample is None else diagnostics.doubts(problem.sample))

@@ -9,6 +9,10 @@ from lpi.__main__ import main
 from tests.common import ROOT, assert_within
 
 MODEL, DATA = (str(ROOT / "notebooks" / f"eight_schools.{suffix}") for suffix in ("py", "json"))
+COUNTS_FROM_ONE = """import numpyro, numpyro.distributions as d
+def model(sigma):
+    a = numpyro.sample("a", d.Normal().expand([2]))
+    numpyro.sample("y", d.Normal(a[sigma]), obs=1.0)"""
 
 
 def test_eight_schools(tmp_path):
@@ -62,6 +66,9 @@ def test_draws_with_a_dict_of_priors(tmp_path, capfd):
         (None, [MODEL], "'sigma'"),
         (None, [MODEL, "--data", DATA, "--html", "no/r.html"], "folder does not exist"),
         (None, [MODEL, "--data", "only.json"], "observes nothing"),
+        (None, [MODEL, "--data", DATA, "--predictive", "z1"], "Unknown observed site"),
+        (None, [MODEL, "--data", DATA, "--hyper", "nu.loc"], "'nu.loc'"),
+        (COUNTS_FROM_ONE, ["m.py", "--data", "only.json"], "index 2 is out of bounds"),
         ("x = 1", ["m.py"], "must define `model`"),
         ("def model(:", ["m.py"], "SyntaxError"),
         ("def model():\n    1 / 0", ["m.py"], "m.py, line 2: ZeroDivisionError"),
@@ -74,3 +81,4 @@ def test_bad_input_exits_with_a_message(tmp_path, monkeypatch, capsys, source, a
     assert main(arguments) == 2
     printed = capsys.readouterr()
     assert message in printed.err and "Traceback" not in printed.err and not printed.out
+    assert "Fitting" not in printed.err

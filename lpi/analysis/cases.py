@@ -53,9 +53,9 @@ class CaseInfluence:
 
 def case_influence(problem: Problem) -> CaseInfluence:
     """Never forms an n by n matrix, nor, when n is large, one of draws by observations."""
-    labels, log_likelihood, needed = problem.observations()
+    labels, log_likelihood, draws = problem.observations()
     if (sample := problem.sample) is not None:
-        draws, shape, exact = {name: sample.flat[name] for name in needed}, sample.shape, False
+        draws, shape, exact = draws or sample.flat, sample.shape, False
         weights = np.full(shape[0] * shape[1], 1 / (shape[0] * shape[1] - 1))
     else:
         assert isinstance(problem.posterior, Family)

@@ -5,7 +5,7 @@ import numpy as np
 from lpi.analysis.evaluate import Evaluator
 from lpi.analysis.local import Influence
 from lpi.analysis.moves import Move, as_points, moves
-from lpi.analysis.posterior import ERRORS, MOMENTS
+from lpi.analysis.posterior import ERRORS, MOMENTS, indicators
 from lpi.numerics.batching import take
 
 OK, NEEDS_REFIT, NO_MEAN, NOT_CONVERGED = "ok", "needs a refit", "no finite mean", "not converged"
@@ -37,17 +37,22 @@ class Changes:
         failed = NEEDS_REFIT if evaluator.pool else NOT_CONVERGED
         lacking = np.where(np.isnan(self.sd[0]) & self.weighable[:, None], NO_MEAN, failed)
         self.status = np.where(np.isnan(self.sd), lacking, OK)
+        self.is_indicator = indicators(
+            evaluator.posterior, evaluator.base, self.mean[0], self.sd[0]
+        )
 
     def largest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The moves with the largest effects, and the quantity that each moves most."""
         with np.errstate(invalid="ignore"):
+            shifts = np.abs([self.mean - self.mean[0], (self.sd - self.sd[0]) * ~self.is_indicator])
+            noise = np.abs([self.mean_mcse - self.mean_mcse[0], self.sd_mcse - self.sd_mcse[0]])
             # Less its error, so that noise does not pick the winner among many quantities.
-            of_mean = np.abs(self.mean - self.mean[0]) - np.abs(self.mean_mcse - self.mean_mcse[0])
-            of_sd = np.abs(self.sd - self.sd[0]) - np.abs(self.sd_mcse - self.sd_mcse[0])
-            size = np.nan_to_num(np.maximum(of_mean, of_sd) / self.sd[0], nan=-np.inf)
-        order = np.argsort(-size.max(axis=1, initial=-np.inf), kind="stable")
-        rows = np.array([i for i in order if i and np.isfinite(size[i]).any()][:count], int)
-        return rows, np.array([size[i].argmax() for i in rows], int)
+            sure = np.nan_to_num((shifts - noise).max(axis=0) / self.sd[0], nan=-np.inf)
+        order = np.argsort(-sure.max(axis=1, initial=-np.inf), kind="stable")
+        rows = np.array([i for i in order if i and np.isfinite(sure[i]).any()][:count], int)
+        columns = np.array([sure[i].argmax() for i in rows], int)
+        order = np.argsort(-shifts[:, rows, columns].max(axis=0) / self.sd[0, columns])
+        return rows[order], columns[order]
 
     def intervals(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Ends and their errors, shaped (4, row, column). A quantile needs no finite mean."""

@@ -19,6 +19,7 @@ class Densities(NamedTuple):
     x: np.ndarray
     prior: list[np.ndarray]  # before and after; empty where the quantity has no prior of its own
     posterior: list[np.ndarray]
+    is_discrete: bool
 
 
 def densities(changes: Changes, move: int, column: int) -> Densities:
@@ -42,19 +43,27 @@ def densities(changes: Changes, move: int, column: int) -> Densities:
         low, high = np.clip(
             [wide.min(), wide.max()], [3 * low - 2 * high, high], [low, 3 * high - 2 * low]
         )
+    values = posteriors[0][0]
+    is_discrete = np.allclose(values, np.round(values), 0, 1e-9) and high - low < _BINS
     edges = np.linspace(low, high, _BINS + 1)
-    return Densities(
-        (edges[1:] + edges[:-1]) / 2,
-        *([_density(*each, edges) for each in group] for group in (priors, posteriors)),
+    if is_discrete:
+        edges = np.arange(np.round(low) - 0.5, np.round(high) + 1)
+    prior, posterior = (
+        [_density(*each, edges, is_discrete) for each in group] for group in (priors, posteriors)
     )
+    return Densities((edges[1:] + edges[:-1]) / 2, prior, posterior, is_discrete)
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray, levels: list[float]) -> np.ndarray:
     return np.quantile(values, levels, weights=weights, method="inverted_cdf")
 
 
-def _density(values: np.ndarray, weights: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _density(
+    values: np.ndarray, weights: np.ndarray, edges: np.ndarray, is_discrete: bool
+) -> np.ndarray:
     step = edges[1] - edges[0]
     width = 0.15 * np.ptp(_quantiles(values, weights, [0.25, 0.75])) / step
     heights = np.histogram(values, edges, weights=weights)[0] / step
+    if is_discrete:
+        return heights
     return scipy.ndimage.gaussian_filter1d(heights, np.clip(width, 1, 8), mode="reflect")

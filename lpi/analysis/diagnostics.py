@@ -19,6 +19,7 @@ _SURPRISING = 2.0
 _PRESSED = 0.05
 
 CONFLICT, UNINFORMED, INFORMED = "conflict", "uninformed", "informed"
+UNMIXED = "The chains have not mixed"
 
 
 def unmixed(draws: Draws) -> dict[str, float]:
@@ -32,7 +33,7 @@ def doubts(sample: Sample, direction: np.ndarray | None = None) -> list[str]:
     found = list(sample.doubts)
     if poor := unmixed(sample.draws):
         found.append(
-            f"The chains have not mixed: R-hat reaches {max(poor.values()):.2f} for "
+            f"{UNMIXED}: R-hat reaches {max(poor.values()):.2f} for "
             f"{listing(list(poor))}. Run them longer, or reparameterise."
         )
     if sample.divergences:
@@ -63,8 +64,7 @@ def diagnose(problem: Problem, influence: Influence) -> list[str]:
     generated the data, its variance is at most the prior's information; beyond that is conflict.
     """
     layout, information = problem.layout, np.diagonal(influence.metric.matrix)
-    if not isinstance(problem.posterior, Sample):
-        return [""] * layout.size
+    assert isinstance(problem.posterior, Sample)
     surprise = np.abs(problem.posterior.scores.mean(axis=(0, 1))) / np.sqrt(information)
     matters = np.diagonal(influence.fisher) >= _INFLUENTIAL * information
     matters |= (influence.shares >= 0.1) & (influence.ratio >= _INFLUENTIAL)

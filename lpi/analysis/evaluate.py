@@ -8,7 +8,7 @@ import numpy as np
 
 from lpi.analysis.family_posterior import FamilyPosterior
 from lpi.analysis.pool import Pool
-from lpi.analysis.posterior import MOMENTS, Posterior, Results
+from lpi.analysis.posterior import ERRORS, MOMENTS, Posterior, Results
 from lpi.analysis.predictive import Prediction
 from lpi.analysis.quantities import Quantities
 from lpi.analysis.reweighted import Reweighted
@@ -24,6 +24,7 @@ from lpi.problem import Predictand, Problem
 LOCAL = ("posterior_ratio", "posterior_direction")
 PREDICTIVE = ("predictive_ratio", "predictive_kl")
 WEIGHTS = ("pareto_k", "ess", "refitted")
+SAMPLED = (*WEIGHTS, *ERRORS, "ratio_mcse")
 
 _PREDICTIVE_POINTS = 16
 _POINTS_TO_CHOOSE_FROM = 12
@@ -67,9 +68,9 @@ class Evaluator:
     def available(self) -> list[str]:
         has_predictive = self.problem.predictive or self.predictand
         names = [*LOCAL, "prior_kl", "posterior_kl", *MOMENTS, "reliable"]
-        names += [*(PREDICTIVE if has_predictive else ()), *(WEIGHTS if self.pool else ())]
-        has_layout = self.problem.layout.size > 0
-        return [name for name in names if has_layout or name not in (*LOCAL, "predictive_ratio")]
+        names += [*(PREDICTIVE if has_predictive else ()), *(SAMPLED if self.pool else ())]
+        lacking = () if self.problem.layout.size else (*LOCAL, "ratio_mcse", "predictive_ratio")
+        return [name for name in names if name not in lacking]
 
     @property
     def points_at_once(self) -> int:
@@ -121,7 +122,7 @@ class Evaluator:
         waiting = np.flatnonzero(self.valid(points) & ~self.pool.was_tried(points))
         some, sizes = waiting, np.zeros(row_count(points))
         while len(some) and self.pool.attempts < self.max_refits:
-            found = self.posterior.evaluate(take(points, some), set(MOMENTS) & set(wanted))
+            found = self.posterior.evaluate(take(points, some), {*MOMENTS, *ERRORS} & set(wanted))
             sizes[some], failing = np.nan_to_num(found["ess"]), some[~found["reliable"]]
             done = some[found["reliable"]]
             if len(failing):
@@ -141,12 +142,11 @@ class Evaluator:
         found = self.posterior.evaluate(points, wanted)
         if "prior_kl" in wanted:
             found["prior_kl"] = problem.prior.kl(points)
-        needs_prior = {*LOCAL, "predictive_ratio"} & set(wanted)
+        is_local = {*LOCAL, "ratio_mcse"} & set(wanted)
+        needs_prior = is_local or "predictive_ratio" in wanted
         prior = problem.prior.fisher_at(points) if needs_prior else np.zeros((count, 0, 0))
-        if set(LOCAL) & set(wanted):
-            found["posterior_ratio"], found["posterior_direction"] = self.posterior.top_pairs(
-                points, prior
-            )
+        if is_local:
+            found |= self.posterior.local(points, prior)
         if problem.predictive is not None:
             if "predictive_ratio" in wanted:
                 found["predictive_ratio"] = top_pairs(problem.predictive.fisher_at(points), prior)[

@@ -47,8 +47,9 @@ class FamilyPosterior:
             found["reliable"] = np.isfinite(found["posterior_sd"][:, has_moments]).all(axis=1)
         return found
 
-    def top_pairs(self, points: Values, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return top_pairs(self.family.fisher_at(points), prior)
+    def local(self, points: Values, prior: np.ndarray) -> Results:
+        ratio, direction = top_pairs(self.family.fisher_at(points), prior)
+        return {"posterior_ratio": ratio, "posterior_direction": direction}
 
     def slope(self, point: Values) -> Slope:
         found, kept = self._slope(point) if point else self._base, self._usable
@@ -88,7 +89,9 @@ class FamilyPosterior:
             self.quantities.vector({"theta": theta})
             return {n: jnp.shape(x) for n, x in self.quantities.each({"theta": theta}).items()}
 
-        return self.quantities.labels(inspect_traced(shapes, theta))
+        labels = self.quantities.labels(inspect_traced(shapes, theta))
+        self.quantities.check_indices({"theta": theta})
+        return labels
 
     @cached_property
     def _usable(self) -> np.ndarray:

@@ -124,10 +124,13 @@ def _worst_moves(problem: Problem, influence: Influence) -> Iterator[Move]:
     def moved(step: float) -> Values:
         return layout.shift(layout.values, step * influence.vector)
 
-    for _ in range(12):
-        kl = problem.prior.kl(as_points(problem.base_of_prior, list(map(moved, steps))))
+    for attempt in range(12):
+        points = as_points(problem.base_of_prior, list(map(moved, steps)))
+        kl = problem.prior.kl(points)
         if np.all(np.abs(kl - target) < 1e-3 * target):
             break
+        if attempt >= 2 and np.isnan(kl).all() and problem.prior.valid(points).all():
+            break  # no shorter step will have a KL either
         steps *= np.where(
             np.isfinite(kl), np.clip(target / np.maximum(kl, 1e-300), 0.3, 3) ** 0.4, 0.6
         )

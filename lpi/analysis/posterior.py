@@ -12,6 +12,7 @@ Results = dict[str, np.ndarray]
 
 MOMENTS = ("posterior_mean", "posterior_sd")
 ERRORS = ("mean_mcse", "sd_mcse")
+_MOST_CHECKED = 200
 
 
 class Slope(NamedTuple):
@@ -51,8 +52,8 @@ class Posterior(Protocol):
         """`reliable`, and those wanted of: posterior_mean, posterior_sd, posterior_kl,
         mean_mcse and sd_mcse. Points are valid."""
 
-    def top_pairs(self, points: Values, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """λ** and its direction at each point, given the prior's information there."""
+    def local(self, points: Values, prior: np.ndarray) -> Results:
+        """posterior_ratio and posterior_direction, given the prior's information at each point."""
 
     def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Values of one quantity, and weights under which they follow its posterior."""
@@ -61,3 +62,12 @@ class Posterior(Protocol):
 
     def intervals(self, points: Values, columns: np.ndarray) -> np.ndarray:
         """As `lpi.numerics.weighted.intervals`, for these quantities."""
+
+
+def indicators(posterior: Posterior, base: Values, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """Which quantities are only ever 0 or 1, so that their means are probabilities."""
+    found = np.abs(sd**2 - mean * (1 - mean)) < 0.06 * mean * (1 - mean)
+    for column in np.flatnonzero(found)[:_MOST_CHECKED].tolist():
+        values = posterior.values(base, column)[0]
+        found[column] = np.allclose(values * (1 - values), 0)
+    return found

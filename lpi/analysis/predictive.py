@@ -57,7 +57,7 @@ class Prediction:
         )(key)
         self.draws = predictand.complete(take(draws, slice(self.count)), first)
         self.outcomes = int(np.clip(_DENSITY_BUDGET / (self.rows * self.count), 16, 256))
-        self.candidates = int(np.clip(4e6 / self.rows, 16 * self.outcomes, 2**16))
+        self.candidates = int(np.clip(2e5 / self.rows, 16 * self.outcomes, 2**16))
         self._parameters = Mapped(lambda row, which: predictand.parameters(row[1], which), 256)
         self._observation = Mapped(self._one_observation, min(self.rows, 8))
         self._new_groups = Mapped(self._new_group_terms)

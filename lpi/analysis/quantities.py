@@ -1,6 +1,7 @@
 """The scalar quantities whose posteriors are followed: every site, or the user's functions."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Values, entry_labels
 from lpi.families.sample import Draws
 from lpi.numerics.batching import Mapped, row_count, take
+from lpi.numerics.indexing import index_out_of_range
 from lpi.numerics.precision import widen
 
 Functions = Mapping[str, Callable[[Values], Any]]
@@ -20,18 +22,34 @@ _NOT_TRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.Concretizati
 
 class Quantities:
     def __init__(self, functions: Any, coordinates: Mapping[str, list[list[str]]]) -> None:
-        if isinstance(functions, str | list | tuple):
-            names = [functions] if isinstance(functions, str) else functions
-            functions = {name: (lambda draw, name=name: draw[name]) for name in names}
+        functions = [functions] if isinstance(functions, str) else functions
+        if isinstance(functions, list | tuple) and all(isinstance(n, str) for n in functions):
+            functions = {name: partial(self._named, name) for name in functions}
         is_valid = isinstance(functions, Mapping) and all(map(callable, functions.values()))
         if functions is not None and not (is_valid and functions):
             raise InputError(
                 "quantities must map names to functions of one draw, such as "
-                "{'effect': lambda draw: draw['b'] - draw['a']}, or list site names."
+                "{'effect': lambda draw: draw['b'] - draw['a']}, or list names such as 'b[0]'."
             )
         self.functions: Functions | None = functions
         self.coordinates = coordinates
         self._mapped = Mapped(lambda draw: list(self.each(jax.tree.map(widen, draw)).values()))
+
+    def _named(self, label: str, draw: Values) -> Any:
+        """A site, or one entry of it."""
+        sites = [site for site in draw if label.startswith(f"{site}[")]
+        if label in draw or not sites:
+            return draw[label]
+        labels = self.labels({sites[0]: jnp.shape(draw[sites[0]])})
+        if label.replace(", ", ",") not in labels:
+            raise unknown_name(label, labels, "quantity")
+        return draw[sites[0]].ravel()[labels.index(label.replace(", ", ","))]
+
+    def check_indices(self, draw: Values) -> None:
+        if fault := self.functions and index_out_of_range(
+            lambda d: list(self.each(d).values()), draw
+        ):
+            raise InputError(f"In a quantity, {fault}. Indices count from 0.")
 
     def each(self, draw: Values) -> Values:
         if self.functions is None:
@@ -63,6 +81,7 @@ class Quantities:
         """The labels, and a new float64 array with a row per draw."""
         if self.functions is not None:
             try:
+                self.check_indices(take(draws, 0))
                 columns = self._mapped(draws)
             except _NOT_TRACEABLE:
                 rows = [self.each(take(draws, i)).values() for i in range(row_count(draws))]
@@ -80,7 +99,7 @@ class Quantities:
                     f"The quantity {labels[int(np.argmin(is_finite))]} is NaN or infinite on part "
                     "of the posterior. Define it everywhere."
                 )
-            owners = np.array([label.partition("[")[0] for label in labels])
+            owners = np.array([x if x in self.functions else x.rpartition("[")[0] for x in labels])
             for name in dict.fromkeys(owners):
                 if not varies[owners == name].any():
                     raise InputError(

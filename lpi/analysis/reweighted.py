@@ -13,7 +13,7 @@ from lpi.analysis.posterior import ERRORS, MOMENTS, Results, Slope, slope_of_dra
 from lpi.analysis.quantities import Quantities
 from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws
-from lpi.numerics import eigen, weighted
+from lpi.numerics import weighted
 from lpi.numerics.batching import Mapped, each, row_count, take
 from lpi.numerics.importance import Weights, is_reliable, smooth, weights_kl
 from lpi.numerics.mcse import batch_slices
@@ -66,7 +66,7 @@ class Reweighted:
         return weighted.product_shapes(even, table, weighted.moments(even, table)[2])[0]
 
     def evaluate(self, points: Values, wanted: Collection[str]) -> Results:
-        follows = bool(set(MOMENTS) & set(wanted))
+        follows = bool({*MOMENTS, *ERRORS} & set(wanted))
         parts = [self._results(*chunk, wanted) for chunk in self._chunks(points, follows)]
         found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         covered = self.pool.covers(points)
@@ -86,20 +86,17 @@ class Reweighted:
         kernel = self.problem.kernel("scores", lambda: Mapped(lambda d, p: self._score(p, d)))
         return kernel(self.pool.needed, point)
 
-    def top_pairs(self, points: Values, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, directions = np.full(len(prior), np.nan), np.full(prior.shape[:2], np.nan)
+    def local(self, points: Values, prior: np.ndarray) -> Results:
         kernel = self.problem.kernel("folds", lambda: Mapped(self._fold_covariances, 8))
+        parts = []
         for where in batch_slices(len(prior), -(-len(prior) // 256)):
             own = take(points, where)
-            for at, part in kernel.chunks((own, self.weights(own)), self.pool.needed):
-                for index, folds in enumerate(part, where.start + at.start):
-                    if np.isfinite(folds).all() and np.isfinite(prior[index]).all():
-                        white = eigen.whitening(prior[index])
-                        directions[index] = eigen.spectrum(
-                            folds.sum(0), prior[index], white
-                        ).direction
-                        values[index] = top_of_folds(white.basis.T @ folds @ white.basis)
-        return values, directions
+            weights = self._smoothed(own)
+            for at, (folds, masses) in kernel.chunks((own, weights.values), self.pool.needed):
+                ratio, direction, error = top_of_folds(folds, masses, prior[where][at])
+                parts.append((ratio, direction, error * weights.widening[1][at]))
+        names = ("posterior_ratio", "posterior_direction", "ratio_mcse")
+        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
     def slope(self, point: Values) -> Slope:
         table = self.table
@@ -165,7 +162,7 @@ class Reweighted:
                 kl = weights_kl(log_weights, self.pool.base_log_weights)
                 found["posterior_kl"] = np.where(shares[:, 0] > _NEARLY_ALL, kl, np.nan)
             mean, sd, dominated = moments
-            if set(MOMENTS) & set(wanted):
+            if {*MOMENTS, *ERRORS} & set(wanted):
                 has_mean = weighted.has_mean(weights.values, self.table, dominated & sound[:, None])
                 has_mean &= self._base_shapes < 0.7
                 # A site whose own tail is heavy does not spoil a point for all the others.
@@ -192,10 +189,9 @@ class Reweighted:
         scores = each(lambda draw: self._score(point, draw), draws)
         scores = jnp.where(weights[:, None] > 0, scores, 0.0)
         scaled = (scores - weights @ scores) * jnp.sqrt(weights / (1 - weights @ weights))[:, None]
-        scaled = jnp.pad(scaled, ((0, -len(scaled) % FOLDS), (0, 0))).reshape(
-            FOLDS, -1, scores.shape[1]
-        )
-        return scaled.mT @ scaled
+        padding = (0, -len(weights) % FOLDS)
+        scaled = jnp.pad(scaled, (padding, (0, 0))).reshape(FOLDS, -1, scores.shape[1])
+        return scaled.mT @ scaled, jnp.pad(weights, padding).reshape(FOLDS, -1).sum(axis=1)
 
 
 def _summarise(log_weights: Any, table: weighted.Standardised) -> Chunk:

@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from lpi.analysis.evaluate import WEIGHTS, Evaluator
-from lpi.analysis.posterior import MOMENTS
+from lpi.analysis.posterior import ERRORS, MOMENTS
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Values, as_numbers, entry_labels
 from lpi.numerics.batching import sweeping
@@ -28,6 +28,7 @@ class Design:
 
     def __init__(self, problem: Problem, grid: Any, points: Any) -> None:
         given = points if grid is None else grid
+        given = dict(given.items()) if hasattr(given, "columns") else given
         if (grid is None) == (points is None) or not isinstance(given, Mapping) or not given:
             raise InputError(
                 "Give either grid or points: a dict, not empty, from hyperparameter to values."
@@ -95,10 +96,8 @@ def sweep(evaluator: Evaluator, design: Design, keep: Any) -> "xarray.Dataset":
     wanted = _wanted(evaluator, keep)
     labels = evaluator.problem.layout.labels
     extra = {"posterior_direction": (_free_name("label", design.axes), labels)}
-    if set(MOMENTS) & set(wanted):
-        extra |= dict.fromkeys(
-            MOMENTS, (_free_name("quantity", design.axes), evaluator.posterior.labels)
-        )
+    for name in {*MOMENTS, *ERRORS} & set(wanted):
+        extra[name] = _free_name("quantity", design.axes), evaluator.posterior.labels
     widths = {name: (len(extra[name][1]),) if name in extra else () for name in wanted}
     kinds = {name: bool if name in ("reliable", "refitted") else np.float64 for name in wanted}
     _check_size(design, sum(np.dtype(kinds[n]).itemsize * math.prod(widths[n]) for n in wanted))
@@ -137,7 +136,8 @@ def sweep(evaluator: Evaluator, design: Design, keep: Any) -> "xarray.Dataset":
         own = tuple(f"{name}_dim_{axis}" for axis in range(values.ndim - 1))
         title = f"{name}_value" if (own and design.is_grid) or name in variables else name
         coordinates[title] = ((name if design.is_grid else design.dims[0], *own), values)
-    return xarray.Dataset(variables, coordinates)
+    base = {f"base_{n}": float(v) for n, v in evaluator.base.items() if not v.ndim}
+    return xarray.Dataset(variables, coordinates, base)
 
 
 def _fill(

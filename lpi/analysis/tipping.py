@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from lpi.analysis.evaluate import Evaluator, shifted_points
 from lpi.analysis.local import metric_of
-from lpi.analysis.posterior import MOMENTS
+from lpi.analysis.posterior import MOMENTS, indicators
 from lpi.calibration import kl_to_probability
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Values, plain, show
@@ -52,18 +52,13 @@ class TippingPoint:
 
     @property
     def message(self) -> str:
-        side = "above" if self.base_mean > self.threshold else "below"
+        side, way = ("above", "lowers") if self.base_mean > self.threshold else ("below", "raises")
         lines = [
-            (
-                f"The posterior mean is {self.base_mean:.4g}, {side} the threshold "
-                f"{self.threshold:.4g}."
-            )
+            f"The posterior mean is {self.base_mean:.4g}, {side} the threshold "
+            f"{self.threshold:.4g}, so the search was for a prior that {way} it."
         ]
         if side == "below":
-            lines.append(
-                "A conclusion that it is at least the threshold has already been crossed; "
-                "the search was for a prior that raises it."
-            )
+            lines.append("If your conclusion needs it above, the threshold is already crossed.")
         reach = f"prior KL {self.trail[-1, 0]:.3g}, where the mean is {self.trail[-1, 1]:.4g}"
         if self.hyper is not None:
             moved = [
@@ -107,8 +102,7 @@ class Search:
             raise InputError("The quantity has no finite posterior mean and sd. Use an indicator.")
         if abs(self.base_mean - threshold) <= 1e-12 * self.base_sd:
             raise InputError(f"The posterior mean is already at the threshold, {threshold:g}.")
-        bernoulli = self.base_mean * (1 - self.base_mean)
-        self.is_probability = abs(self.base_sd**2 - bernoulli) < 1e-2 * bernoulli
+        self.is_probability = indicators(evaluator.posterior, evaluator.base, base.mean, base.sd)[0]
         if self.is_probability and not 0 < threshold < 1:
             raise InputError("The quantity is an indicator, so the threshold must lie in (0, 1).")
         self._states: dict[bytes, _State] = {}

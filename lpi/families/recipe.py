@@ -118,7 +118,8 @@ class _Reader:
                 for i, item in enumerate(value)
             ]
             return lambda values, swap: [item(values, swap) for item in items]
-        if slot.constraint is not None:
+        is_counts = slot.name in getattr(slot.owner, "arg_constraints", ()) and np.ndim(value)
+        if slot.constraint is not None or is_counts:
             return self._slot(value, slot)
         # A constraint or a mask may hold traced arrays, which must not be frozen in.
         leaves, tree = jax.tree.flatten(value)

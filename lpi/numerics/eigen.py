@@ -27,12 +27,12 @@ class Spectrum(NamedTuple):
 def whitening(prior: Any) -> Whitening:
     """Equilibrates first, so that the rank does not depend on the hyperparameters' units."""
     xp = namespace(prior)
-    diagonal = xp.diagonal(prior)
-    unit = 1 / xp.sqrt(xp.where(diagonal > 0, diagonal, 1.0))
-    values, vectors = xp.linalg.eigh(prior * unit[:, None] * unit)
-    kept = values > RANK_TOLERANCE * xp.maximum(values[-1], 1.0)
-    vectors = vectors * unit[:, None]
-    return Whitening(vectors * kept / xp.sqrt(xp.where(kept, values, 1.0)), vectors * ~kept, kept)
+    diagonal = xp.linalg.diagonal(prior)
+    unit = 1 / xp.sqrt(xp.where(diagonal > 0, diagonal, 1.0))[..., None]
+    values, vectors = xp.linalg.eigh(prior * unit * unit.mT)
+    kept = values > RANK_TOLERANCE * xp.maximum(values[..., -1:], 1.0)
+    lengths, vectors = kept / xp.sqrt(xp.where(kept, values, 1.0)), vectors * unit
+    return Whitening(vectors * lengths[..., None, :], vectors * ~kept[..., None, :], kept)
 
 
 def spectrum(fisher: Any, prior: Any, white: Whitening | None = None) -> Spectrum:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from lpi.numerics import eigen
 from lpi.numerics.mcse import batch_slices, centre, effective_size
 
 FOLDS = 10
@@ -57,13 +58,30 @@ def debiased(plain: Any, second: Any, crossed: Any) -> tuple[Any, Any]:
     return crossed + apart * (plain - crossed) / 2, apart
 
 
-def top_of_folds(folds: np.ndarray) -> float:
-    """The same estimate from each fold's part of a covariance, shaped (fold, k, k)."""
-    whole = folds.sum(axis=0)
-    values = np.linalg.eigvalsh(whole)
-    directions = np.linalg.eigh(whole - folds)[1][..., -1]
-    crossed = np.einsum("fi,fij,fj->", directions, folds, directions)
-    return float(debiased(values[-1], values[-2] if len(values) > 1 else 0.0, crossed)[0])
+def top_of_folds(
+    folds: np.ndarray, masses: np.ndarray, priors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same estimate, its direction and its error, relative to each of several priors.
+
+    `folds` holds each fold's part of a covariance, shaped (problem, fold, k, k), and `masses` its
+    share of the weight. The results are NaN where a matrix is not finite.
+    """
+    sound = np.isfinite(folds).all(axis=(1, 2, 3)) & np.isfinite(priors).all(axis=(1, 2))
+    folds, priors = np.nan_to_num(folds) * sound[:, None, None, None], np.nan_to_num(priors)
+    basis = eigen.whitening(priors).basis
+    white = basis.mT[:, None] @ folds @ basis[:, None]
+    whole = white.sum(axis=1)
+    values, vectors = np.linalg.eigh(whole)
+    held_out = np.linalg.eigh(whole[:, None] - white)[1][..., -1]
+    crossed = np.einsum("pfi,pfij,pfj->p", held_out, white, held_out)
+    top, second = vectors[..., -1], values[:, -2] if values.shape[1] > 1 else 0.0
+    gaps = np.einsum("pi,pfij,pj->pf", top, white, top) - masses * values[:, -1:]
+    error = np.sqrt(np.sum(gaps**2, axis=1) * FOLDS / (FOLDS - 1))
+    direction = np.einsum("pij,pj->pi", basis, top)
+    sign = eigen.leading_sign((direction * np.sqrt(np.diagonal(priors, axis1=1, axis2=2))).T)
+    hide = np.where(sound, 1.0, np.nan)
+    value = debiased(values[:, -1], second, crossed)[0]
+    return value * hide, direction * (sign * hide)[:, None], error * hide
 
 
 def _leading(flat: np.ndarray, left_out: slice, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#777777"
 _SERIES = (("posterior", "λ**", BLUE, "-"), ("predictive", "λ*", ORANGE, "--"))
 _MOST_ROWS = 15
+_ERRORS = {
+    "posterior_mean": "mean_mcse",
+    "posterior_sd": "sd_mcse",
+    "posterior_ratio": "ratio_mcse",
+}
 
 
 def calibration(result: Any, ax: "Axes | None" = None) -> "Axes":
@@ -113,10 +118,13 @@ def changes(report: Any, ax: "Axes | None" = None, quantity: str | None = None) 
     )
     table = report._changes_of(rows, np.array([column]))
     ax.axvline(table["mean"].iloc[0], c=GREY, ls=":")
-    ax.hlines(
-        range(len(rows)), table["lower"], table["upper"], color=["black"] + [BLUE] * (len(rows) - 1)
-    )
-    ax.scatter(table["mean"], range(len(rows)), c=["black"] + [BLUE] * (len(rows) - 1), zorder=3)
+    ends, what = (table["lower"], table["upper"]), "posterior mean and 95% interval"
+    if found.is_indicator[column]:
+        reach, what = 1.96 * table["mean_mcse"], "probability and 95% Monte Carlo interval"
+        ends = (table["mean"] - reach).clip(0), (table["mean"] + reach).clip(upper=1)
+    colours = ["black"] + [BLUE] * (len(rows) - 1)
+    ax.hlines(range(len(rows)), *ends, color=colours)
+    ax.scatter(table["mean"], range(len(rows)), c=colours, zorder=3)
     for row, status in enumerate(table["status"]):
         if status != "ok":
             ax.text(
@@ -130,7 +138,7 @@ def changes(report: Any, ax: "Axes | None" = None, quantity: str | None = None) 
                 transform=ax.get_yaxis_transform(),
             )
     _label_rows(ax, [found.moves[i].title for i in rows], len(found.moves), "change of prior")
-    return _finish(ax, f"{found.labels[column]}: posterior mean and 95% interval")
+    return _finish(ax, f"{found.labels[column]}: {what}")
 
 
 def worst_change(report: Any, ax: "Axes | None" = None, quantity: str | None = None) -> "Axes":
@@ -143,9 +151,12 @@ def worst_change(report: Any, ax: "Axes | None" = None, quantity: str | None = N
         for density, colour, style, when in zip(
             pair, (BLUE, ORANGE), ("-", "--"), ("before", "after"), strict=False
         ):
-            ax.plot(curves.x, density, style, c=colour, lw=width, label=f"{name} {when}")
+            marks = {"marker": "o", "ms": 3 * width} if curves.is_discrete else {}
+            ax.plot(curves.x, density, style, c=colour, lw=width, label=f"{name} {when}", **marks)
     ax.set_title(_text(found.moves[move].title), fontsize="medium")
-    return _finish(ax, found.labels[column], "density")
+    if curves.is_discrete:
+        ax.locator_params("x", integer=True)
+    return _finish(ax, found.labels[column], "probability" if curves.is_discrete else "density")
 
 
 def sweep(
@@ -174,20 +185,26 @@ def sweep(
     title = variable.replace("_", " ") + "".join(
         f" of {v}" for key, v in select.items() if key == "quantity"
     )
-    x = values[values.dims[0]].values
+    axes = [values[dim].values for dim in values.dims]
+    base = [result.attrs.get(f"base_{dim}", np.nan) for dim in values.dims]
+    for axis, set_scale in zip(axes, (ax.set_xscale, ax.set_yscale), strict=False):
+        set_scale("log" if _is_geometric(axis) else "linear")
+    is_inside = all(x.min() <= at <= x.max() for x, at in zip(axes, base, strict=True))
     if values.ndim == 1:
-        ax.plot(x, values, c=BLUE, marker="o", ms=3)
+        ax.plot(axes[0], values, c=BLUE, marker="o", ms=3)
+        if (error := _ERRORS.get(variable)) in result:
+            reach = 1.96 * result[error].values.ravel()
+            band = {"color": BLUE, "alpha": 0.2, "lw": 0, "label": "95% Monte Carlo interval"}
+            ax.fill_between(axes[0], values - reach, values + reach, **band)
         if failed.any():
-            ax.plot(
-                x[failed],
-                np.full(failed.sum(), 0.03),
-                "x",
-                c="black",
-                transform=ax.get_xaxis_transform(),
-                label="unreliable",
-            )
+            upright = {"transform": ax.get_xaxis_transform(), "lw": 3, "label": "unreliable"}
+            ax.vlines(axes[0][failed], 0, 1, "#dddddd", **upright)
+        if is_inside:
+            ax.axvline(base[0], c="black", ls=":", label="base")
         return _finish(ax, str(values.dims[0]), title)
-    grid = np.meshgrid(x, values[values.dims[1]].values, indexing="ij")
+    if is_inside:
+        ax.plot(*base, "*", c=ORANGE, ms=12, mec="black", label="base")
+    grid = np.meshgrid(*axes, indexing="ij")
     ax.figure.colorbar(
         ax.pcolormesh(*grid, values, cmap="cividis", shading="nearest"), ax=ax, label=_text(title)
     )
@@ -234,10 +251,10 @@ def case_influence(result: Any, ax: "Axes | None" = None) -> "Axes":
     """Each observation's influence, with the largest named."""
     ax, values = _axes(ax), result.pointwise
     ax.plot(values, "o", c=BLUE, ms=4 if len(values) < 500 else 1, rasterized=len(values) > 2000)
-    for index in np.argsort(-values)[:3]:
-        ax.annotate(
-            _text(result.labels[index]), (index, values[index]), (4, 2), textcoords="offset points"
-        )
+    for place, index in enumerate(sorted(np.argsort(-values)[:3])):
+        side, offset = (("right", (-4, 2)), ("center", (0, 6)), ("left", (4, -8)))[place]
+        label = _text(result.labels[index])
+        ax.annotate(label, (index, values[index]), offset, textcoords="offset points", ha=side)
     ax.margins(0.08)
     return _finish(ax, "observation", "posterior variance of its log-likelihood")
 
@@ -250,6 +267,10 @@ def rate_distortion(result: Any, ax: "Axes | None" = None) -> "Axes":
     if not converged.all():
         ax.plot(loss[~converged], rate[~converged], "x", c="black", ms=8, label="not converged")
     return _finish(ax, "expected distortion", "rate (nats)")
+
+
+def _is_geometric(x: np.ndarray) -> bool:
+    return len(x) > 2 and x.min() > 0 and np.allclose(x[1:] / x[:-1], x[1] / x[0], rtol=1e-4)
 
 
 def _axes(ax: "Axes | None") -> "Axes":

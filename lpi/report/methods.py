@@ -28,7 +28,8 @@ def methods(report: Tables) -> str:
     ]
     left_out = defaultdict(list)
     for name, reason in report.skipped.items():
-        left_out[reason.partition(": ")[0]].append(name)
+        if name.rpartition(".")[0] not in report.skipped:  # its whole site is named
+            left_out[reason.partition(": ")[0]].append(name)
     sentences += [
         f"Left out ({kind}): {listing(names, _MOST_NAMED)}." for kind, names in left_out.items()
     ]
@@ -38,13 +39,11 @@ def methods(report: Tables) -> str:
         )
     if sample is not None:
         sentences.append(
-            "The posterior's is the covariance of the prior's score over {:,} chain(s) of "
-            "{:,} draws. "
-            "λ** is corrected for bias by ten-fold cross-fitting, and its standard error "
-            "allows for "
-            "autocorrelation. Finite changes use Pareto-smoothed importance sampling with "
-            "batch-means "
-            "errors, and no estimate is given where its diagnostic fails.".format(*sample.shape)
+            "The posterior's is the covariance of the prior's score over {:,} chain(s) of {:,} "
+            "draws. λ** is corrected for bias by ten-fold cross-fitting, and its standard error "
+            "allows for autocorrelation. Finite changes use Pareto-smoothed importance sampling, "
+            "with batch-means errors widened for the weights' tail, and no estimate is given "
+            "where its diagnostic fails.".format(*sample.shape)
         )
         if refits := len(report._evaluator.pool.fits) - 1:  # type: ignore[union-attr]
             sentences.append(

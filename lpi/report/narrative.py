@@ -20,7 +20,7 @@ _DIAGNOSES = {
         "The prior conflicts with the data on {}: they favour values that it finds unlikely."
     ),
     diagnostics.UNINFORMED: (
-        "The data say little about {}, so the prior carries through; no conflict shows."
+        "The data say too little about {} to override the prior; no conflict shows."
     ),
 }
 
@@ -37,11 +37,11 @@ class Section(NamedTuple):
 
 def sections(report: Tables) -> list[Section]:
     found = [
+        Section("Warnings", list(report.warnings)),
         Section("What moves", list(_finite_changes(report))),
         Section("Local influence", list(_local(report))),
         Section("Bounds", list(_bounds(report))),
         Section("Left out", list(_left_out(report))),
-        Section("Warnings", list(report.warnings)),
     ]
     return [section for section in found if section.items]
 
@@ -64,12 +64,12 @@ def with_error(value: float, error: float) -> str:
 
 
 def rounded(value: float, scale: float) -> str:
-    """With two significant digits of `scale`."""
+    """With two significant digits of `scale`, and every digit before the point."""
     if not (math.isfinite(value) and scale > 0):
         return f"{value:.3g}"
     place = math.floor(math.log10(scale)) - 1
     if -7 < place < 6:
-        return f"{round(value, -place) + 0.0:.{max(-place, 0)}f}"
+        return f"{round(value, max(-place, 0)) + 0.0:.{max(-place, 0)}f}"
     return f"{value:.{max(math.floor(math.log10(max(abs(value), scale))) - place, 1)}e}"
 
 
@@ -79,18 +79,23 @@ def _finite_changes(report: Tables) -> Iterator[str | Table]:
     ends = changes.intervals(moves, columns)
     for place, (move, column) in enumerate(zip(moves, columns, strict=True)):
         mean, sd = changes.mean[[0, move], column], changes.sd[[0, move], column]
-        before_after = [" → ".join(rounded(x, sd.min()) for x in pair) for pair in (mean, sd)]
-        interval = " to ".join(rounded(x, sd.min()) for x in ends[:2, place, place])
+        unit, error = sd[0] / 2, changes.mean_mcse[move, column]
+        means, sds = (" → ".join(rounded(x, unit) for x in pair) for pair in (mean, sd))
+        interval = " to ".join(rounded(x, unit) for x in ends[:2, place, place])
+        if changes.is_indicator[column]:
+            before = rounded(mean[0], error or unit / 10)
+            means, sds, interval = f"{before} → {with_error(mean[1], error)}", "", "a probability"
         shift = f"{(mean[1] - mean[0]) / sd[0]:+.2f}"
-        names = changes.moves[move].title, changes.labels[column]
-        rows.append([*names, before_after[0], shift, before_after[1], interval])
+        rows.append(
+            [changes.moves[move].title, changes.labels[column], means, shift, sds, interval]
+        )
     if rows and report.problem.counts_from_one:
         yield "Indices count from 0 here, so x[0] is the first entry: x[1] in the draws' own names."
     if rows:
         tried = len(changes.moves) - 1
         yield (
-            f"The largest effects of {tried} finite prior changes, on the quantity that each "
-            "moves most:"
+            f"The largest effects of {tried} finite prior changes, on the quantity whose mean or "
+            "sd each moves most:"
         )
         yield Table(["change", "quantity", "mean", "in sds", "sd", "new 95% interval"], rows)
     for status in dict.fromkeys(changes.status.ravel().tolist()):
@@ -145,6 +150,7 @@ def _local(report: Tables) -> Iterator[str | Table]:
 
 def _ratio(subject: str, symbol: str, influence: Influence) -> str:
     error, (lower, upper) = influence.mcse, influence.interval
+    coin = influence.calibrate(0.6)
     how = (
         f"95%: {rounded(lower, error)} to {rounded(upper, error)}"
         if error
@@ -154,7 +160,7 @@ def _ratio(subject: str, symbol: str, influence: Influence) -> str:
         f"{subject}: {symbol} = {with_error(influence.ratio, error)} ({how}). At worst, a "
         "small prior "
         f"change like a coin's from 0.50 to 0.60 moves the {subject.lower()} like 0.50 to "
-        f"{influence.calibrate(0.6):.2f}."
+        f"{coin:.{2 if coin > 0.51 else 3}f}."
     )
 
 

@@ -80,7 +80,9 @@ class Tables:
                 columns[f"{prefix}share"] = influence.shares
                 columns[f"{prefix}direction"] = influence.vector
         if self.posterior is not None and isinstance(self.problem.posterior, Sample):
-            columns["diagnosis"] = diagnostics.diagnose(self.problem, self.posterior)
+            is_mixed = not any(doubt.startswith(diagnostics.UNMIXED) for doubt in self.warnings)
+            found = diagnostics.diagnose(self.problem, self.posterior)
+            columns["diagnosis"] = found if is_mixed else [""] * len(found)
         return columns
 
     @cached_property

@@ -22,8 +22,8 @@ def as_datatree(problem: ModelProblem) -> "xarray.DataTree":
         "log_prior": priors({n: sample.flat[n] for n in sample.needed}),
     }
     if sites := observed_sites(problem.program):
-        _, log_likelihood, needed = problem.observations()
-        terms = Mapped(log_likelihood, 512)({name: sample.flat[name] for name in needed})
+        _, log_likelihood, draws = problem.observations()
+        terms = Mapped(log_likelihood, 512)(draws)
         pieces = np.split(
             terms, np.cumsum([np.prod(site.elements, dtype=int) for site in sites])[:-1], axis=1
         )

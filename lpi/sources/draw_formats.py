@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Saved:
     coordinates: dict[str, list[list[str]]] = field(default_factory=dict)
     log_prior: Draws = field(default_factory=dict)  # each shaped (chain, draw)
     counts_from_one: bool = False
+    log_likelihood: Callable[[], Draws] = dict  # it can be large, so it is read only if needed
 
 
 def load(source: Any, wanted: Collection[str]) -> Saved:
@@ -73,14 +74,8 @@ def _from_dict(source: Mapping[str, Any], wanted: Collection[str]) -> Saved:
 
 def _from_file(path: Path, wanted: Collection[str]) -> Saved:
     if path.suffix.lower() in (".nc", ".nc4", ".netcdf", ".h5"):
-        import xarray
-
-        with reading(path), path.open("rb"):
-            try:
-                with xarray.open_datatree(path, engine="h5netcdf") as tree:
-                    return _from_tree(tree, wanted)
-            except OSError:
-                raise InputError(f"{path} is not a netCDF-4 file, or is damaged.") from None
+        saved = _in_netcdf(path, lambda tree: _from_tree(tree, wanted))
+        return replace(saved, log_likelihood=lambda: _in_netcdf(path, _log_likelihood))
     table, comments, decimal = read_csv(path)
     settings = dict(re.findall(r"#\s*(\w+)\s*=\s*(\w+)", comments)[::-1])
     if settings.get("method", "sample") not in ("sample", "sampling"):
@@ -103,6 +98,17 @@ def _from_file(path: Path, wanted: Collection[str]) -> Saved:
             math.ceil(int(settings.get("warmup", 0)) / int(settings.get("thin", 1))) :
         ]
     return _from_table(table, wanted, path, decimal)
+
+
+def _in_netcdf(path: Path, read: Callable[[Any], Any]) -> Any:
+    import xarray
+
+    with reading(path), path.open("rb"):
+        try:
+            with xarray.open_datatree(path, engine="h5netcdf") as tree:
+                return read(tree)
+        except OSError:
+            raise InputError(f"{path} is not a netCDF-4 file, or is damaged.") from None
 
 
 def _not_posterior_draws(where: Any, origin: str) -> InputError:
@@ -199,30 +205,36 @@ def _columns_of(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return values.take(columns, axis=-1)
 
 
+def _group(tree: Any, name: str) -> Any:
+    found = tree.children.get(name) if hasattr(tree, "children") else getattr(tree, name, None)
+    return {} if found is None else found.data_vars
+
+
+def _by_chain(name: Any, variable: Any) -> Any:
+    if "draw" not in variable.dims:
+        raise InputError(f"The variable {name} has no dimension named draw.")
+    variable = variable if "chain" in variable.dims else variable.expand_dims("chain")
+    return variable.transpose("chain", "draw", ...)
+
+
+def _log_likelihood(tree: Any) -> Draws:
+    return {str(n): _by_chain(n, v).values for n, v in _group(tree, "log_likelihood").items()}
+
+
 def _from_tree(tree: Any, wanted: Collection[str]) -> Saved:
-    def group(name: str) -> Any:
-        found = tree.children.get(name) if hasattr(tree, "children") else getattr(tree, name, None)
-        return {} if found is None else found.data_vars
-
-    def by_chain(name: Any, variable: Any) -> Any:
-        if "draw" not in variable.dims:
-            raise InputError(f"The variable {name} has no dimension named draw.")
-        variable = variable if "chain" in variable.dims else variable.expand_dims("chain")
-        return variable.transpose("chain", "draw", ...)
-
-    posterior = group("posterior") or getattr(tree, "data_vars", {})
+    posterior = _group(tree, "posterior") or getattr(tree, "data_vars", {})
     if not posterior:
         raise InputError("The ArviZ data has no posterior group.")
     renamed = match_case(list(map(str, posterior)), wanted)
-    arrays = {renamed[str(n)]: by_chain(n, v) for n, v in posterior.items()}
-    log_prior = {str(n): by_chain(n, v).values for n, v in group("log_prior").items()}
+    arrays = {renamed[str(n)]: _by_chain(n, v) for n, v in posterior.items()}
+    log_prior = {str(n): _by_chain(n, v).values for n, v in _group(tree, "log_prior").items()}
     log_prior = {
         TOTAL if n in _LOG_PRIOR else n: v.reshape(*v.shape[:2], -1).sum(-1)
         for n, v in log_prior.items()
     }
     if totals := [name for name in arrays if name in _LOG_PRIOR and name not in wanted]:
         log_prior[TOTAL] = arrays.pop(totals[0]).values
-    statistics = group("sample_stats")
+    statistics = _group(tree, "sample_stats")
     return Saved(
         {
             name: variable.values
@@ -234,6 +246,7 @@ def _from_tree(tree: Any, wanted: Collection[str]) -> Saved:
             n: [list(map(str, v[dim].values)) for dim in v.dims[2:]] for n, v in arrays.items()
         },
         log_prior=log_prior,
+        log_likelihood=lambda: _log_likelihood(tree),
     )
 
 
@@ -257,15 +270,16 @@ def _join(parts: Sequence[Saved], sources: Sequence[Any]) -> Saved:
             raise InputError(
                 f"{title} and {titles[0]} differ in their variables or their number of draws."
             )
-    shared = set.intersection(*(set(part.log_prior) for part in parts))
+
+    def joined(each: Sequence[Draws]) -> Draws:
+        shared = [name for name in each[0] if all(name in one for one in each)]
+        return {name: np.concatenate([one[name] for one in each]) for name in shared}
+
     return replace(
         first,
-        draws={
-            name: np.concatenate([chained(part)[name] for part in parts]) for name in first.draws
-        },
+        draws=joined(list(map(chained, parts))),
         has_chains=True,
         divergences=sum(part.divergences for part in parts),
-        log_prior={
-            name: np.concatenate([part.log_prior[name] for part in parts]) for name in shared
-        },
+        log_prior=joined([part.log_prior for part in parts]),
+        log_likelihood=lambda: joined([part.log_likelihood() for part in parts]),
     )

@@ -35,10 +35,11 @@ def read_draws(draws: Any, prior: Any, args: tuple[Any, ...], kwargs: Mapping[st
         raise InputError(
             "prior must be a NumPyro model, or a dict such as {'mu': dist.Normal(0, 5)}."
         )
-    extras = {
-        name: getattr(saved, name) for name in ("coordinates", "log_prior", "counts_from_one")
-    }
-    return Fit(model, arrays, saved.divergences, is_foreign=True, **extras)
+    carried = ("coordinates", "log_prior", "log_likelihood", "counts_from_one")
+    extras = {name: getattr(saved, name) for name in carried}
+    # Nothing says how hard the model is to sample, so refits take small steps.
+    settings = {"target_accept_prob": 0.95}
+    return Fit(model, arrays, saved.divergences, settings=settings, is_foreign=True, **extras)
 
 
 def _check_priors(prior: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:

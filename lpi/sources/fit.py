@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import HMC, MCMC, NUTS
 
 from lpi.errors import InputError
 
@@ -29,6 +29,8 @@ class Fit:
     coordinates: dict[str, list[list[str]]] = field(default_factory=dict)
     log_prior: dict[str, np.ndarray] = field(default_factory=dict)  # as saved with the draws
     counts_from_one: bool = False
+    log_likelihood: Callable[[], dict[str, np.ndarray]] = dict  # as saved; read only if needed
+    last_state: tuple[dict[str, np.ndarray], float] | None = None  # a position and its energy
     is_foreign: bool = False  # whether the prior was stated apart from the sampler
 
 
@@ -40,6 +42,9 @@ def read_mcmc(mcmc: Any) -> Fit:
         )
     if mcmc._states is None:
         raise InputError("This MCMC has no draws yet. Call mcmc.run(...) first.")
+    state = mcmc.last_state
+    if state is mcmc.post_warmup_state and np.all(getattr(state, "i", -1) == mcmc.num_warmup):
+        raise InputError("This MCMC has only been warmed up. Call mcmc.run(...) first.")
     function = getattr(mcmc.sampler, "model", None)
     if function is None:
         raise InputError(
@@ -56,7 +61,14 @@ def read_mcmc(mcmc: Any) -> Fit:
     kernel = getattr(mcmc.sampler, "inner_kernel", mcmc.sampler)
     names = ("target_accept_prob", "dense_mass", "max_tree_depth") if type(kernel) is NUTS else ()
     settings = {name: getattr(kernel, f"_{name}") for name in names}
-    return Fit(model, draws, divergences, max(mcmc.num_warmup, 200), settings)
+    last = _position_and_energy(state) if isinstance(mcmc.sampler, HMC) else None
+    return Fit(model, draws, divergences, max(mcmc.num_warmup, 200), settings, last_state=last)
+
+
+def _position_and_energy(state: Any) -> tuple[dict[str, np.ndarray], float]:
+    position, energy = jax.device_get((state.z, state.potential_energy))
+    first_chain = (0,) * np.ndim(energy)
+    return {name: value[first_chain] for name, value in position.items()}, energy[first_chain]
 
 
 def draws_token(mcmc: MCMC) -> Any:

@@ -22,13 +22,15 @@ from lpi.sources.completion import deterministic_values, draw_enumerated, undo_r
 from lpi.sources.constants import NOT_ASSESSED
 from lpi.sources.discovery import Discovery
 from lpi.sources.fit import Fit
-from lpi.sources.likelihood import SitePredictand, observations, observed_sites
+from lpi.sources.likelihood import observations, observed_sites
+from lpi.sources.predictand import SitePredictand
 from lpi.sources.program import Program, survey
 from lpi.sources.refit import Refitter
 from lpi.sources.selection import Selection
 from lpi.sources.site_priors import family_of, joint_prior
 from lpi.sources.sites import Site
 from lpi.sources.stated_prior import check_log_prior, cut_at_zero
+from lpi.sources.unchanged import check_unchanged
 
 FEWEST_DRAWS = 20
 _MOST_FORWARD = 6
@@ -44,6 +46,7 @@ class ModelProblem(Problem):
         if missing := [name for name in latents if name not in draws]:
             draws |= undo_reparam(fit.model, draws, missing)
         self.shape = _check_draws(draws, latents)
+        check_unchanged(fit)
         self.program = Program(fit.model, latents, selection.model_arguments(fit.model, latents))
         self.absent = [name for name in latents if name not in draws]
         self.found = found = Discovery(self.program, self._flat(draws), selection, fit.coordinates)
@@ -89,7 +92,7 @@ class ModelProblem(Problem):
         return site.name, family_of(self.found, [site], num_samples=count)
 
     def observations(self) -> Observations:
-        return observations(self.program, self.posterior.draws)
+        return observations(self.program, self.posterior.draws, self.fit)
 
     def predictand(self, site: str, args: Any, kwargs: Any) -> Predictand:
         return SitePredictand(self.program, self.varying, self.posterior.draws, site, args, kwargs)
@@ -102,7 +105,8 @@ class ModelProblem(Problem):
         spreads = {name: site.spread_of(binding) for site, name, binding in bindings}
         self.spreads = {name: spread for name, spread in spreads.items() if spread is not None}
         self.coordinates, self.counts_from_one = self.fit.coordinates, self.fit.counts_from_one
-        self.families = {site.name: site.traced.family.__name__ for site in self.varying}  # type: ignore[union-attr]
+        latent = (self.program.sites[name] for name in self.program.latents)
+        self.families = {s.name: s.family.__name__ for s in latent if s.name not in self.absent}  # type: ignore[union-attr]
 
     def _with_deterministic(self, draws: Draws) -> Draws:
         """Less those that a reweighting would get wrong: they read a perturbed argument."""

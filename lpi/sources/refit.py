@@ -27,6 +27,7 @@ from lpi.sources.completion import deterministic_values, draw_enumerated
 from lpi.sources.fit import Fit, Model
 from lpi.sources.program import Program, reparam_replaced, survey, with_arguments
 from lpi.sources.sites import Site
+from lpi.sources.unchanged import check_unchanged
 
 _APPLY_REPARAM = handlers.reparam.process_message
 
@@ -113,6 +114,7 @@ class Refitter:
         with precision(self.fit.model.x64):
             key = *shapes_of(example), *(jax.typeof(x).dtype for x in jax.tree.leaves(example))
             if key not in self._runs:
+                check_unchanged(self.fit)
                 traced = jit(self._chain).trace(*example)
                 self._runs[key] = traced.lower().compile(), threads_for(traced.jaxpr.jaxpr)
         return self._runs[key]

@@ -60,6 +60,6 @@ def test_conflict_is_told_from_weak_data():
         "conflict",
         "informed",
     ]
-    assert "conflicts with the data on clash" in str(report) and "say little about weak" in str(
+    assert "conflicts with the data on clash" in str(report) and "too little about weak" in str(
         report
     )

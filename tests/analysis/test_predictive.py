@@ -6,9 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from numpyro import plate, sample
+from scipy import special, stats
 
 import lpi
-from tests.common import COUNTS, IGNORE_DOUBTS, assert_within, eigenvalues, exponential_example
+from tests.common import (
+    COUNTS,
+    IGNORE_DOUBTS,
+    assert_within,
+    dirichlet_fisher,
+    eigenvalues,
+    exponential_example,
+)
 
 rng = np.random.default_rng(0)
 
@@ -146,6 +154,45 @@ def test_a_new_group_is_drawn_from_its_prior():
         lpi.influence(problem, predictive="y", predictive_args=(1,)).predictive,
         slope**2 @ [1, 2] / 2.5 / 4,
     )
+
+
+def coded(group, y=None):
+    effect = sample("effect", dist.Normal(0, 1).expand([int(group.max()) + 1]))
+    sample("y", dist.Normal(effect[group], 1), obs=y)
+
+
+def test_group_codes_keep_their_meaning():
+    draws = {"effect": rng.normal(0, 0.5**0.5, (4, 2000, 3))}
+    problem = lpi.from_draws(draws, coded, (np.arange(3), np.zeros(3)), hyper="effect.loc")
+    # A fitted group's ỹ is Normal(loc / 2, 1.5), and the prior's information is 3.
+    found = lpi.influence(problem, predictive="y", predictive_args=(np.array([1]),)).predictive
+    check(found, 0.25 / 1.5 / 3)
+    assert "prior" not in found.target
+
+    def fixed(group, y=None):
+        sample("y", dist.Normal(sample("effect", dist.Normal().expand([3]))[group], 1), obs=y)
+
+    problem = lpi.from_draws(draws, fixed, (np.arange(3), np.zeros(3)))
+    with pytest.raises(lpi.InputError, match="index 3 is out of bounds"):
+        lpi.influence(problem, predictive="y", predictive_args=(np.array([3]),))
+
+
+@pytest.mark.parametrize("trials", [np.array([4, 9]), jnp.array([4, 9]), 9])
+def test_binomial_counts(trials):
+    def model():
+        p = sample("p", dist.Beta(2, 3))
+        sample("y", dist.Binomial(trials, p * jnp.ones(2)), obs=np.array([1, 3]))
+
+    def information(n):
+        k = np.arange(n + 1)
+        scores = special.digamma([a + k, b + n - k])
+        return np.cov(scores, aweights=stats.betabinom.pmf(k, n, a, b), ddof=0)
+
+    each = np.broadcast_to(trials, 2).tolist()
+    a, b = 6, 3 + sum(each) - 4
+    problem = lpi.from_draws({"p": rng.beta(a, b, (4, 2000))}, model)
+    truth = eigenvalues(np.mean(list(map(information, each)), axis=0), dirichlet_fisher([2, 3]))
+    check(lpi.influence(problem, predictive="y").predictive, truth[0])
 
 
 def test_bad_input(eight_schools):

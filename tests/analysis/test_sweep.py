@@ -19,6 +19,7 @@ import lpi
 from tests.common import (
     COUNTS,
     ROOT,
+    assert_within,
     dirichlet_example,
     dirichlet_fisher,
     eigenvalues,
@@ -128,6 +129,9 @@ def test_reweighting_against_exact_posteriors():
         for s in shapes
     ]
     assert_allclose(found.posterior_ratio, exact, rtol=0.13)
+    assert_within(found.posterior_ratio, exact, found.ratio_mcse)
+    assert_within(found.posterior_mean, shape / rate, found.mean_mcse)
+    assert_within(found.posterior_sd, shape**0.5 / rate, found.sd_mcse)
     row = lpi.sweep(conjugate_draws(), {"x.concentration": shapes[:1], "x.rate": rates}).squeeze()
     for name in ("pareto_k", "ess", "posterior_mean", "posterior_ratio"):
         assert_allclose(row[name], found[name][0], rtol=1e-5)
@@ -184,6 +188,14 @@ def test_refits_rescue_a_region(form):
     variance = 1 / (1 + scale**-2)
     assert_allclose(found.posterior_mean, variance * (1 + loc[:, None] / scale**2), atol=0.15)
     assert_allclose(found.posterior_sd / variance**0.5, 1, atol=0.15)
+
+
+def test_no_kl_across_fits_that_do_not_overlap():
+    grid = {"mu.loc": np.array([1.0, 6, 100])}
+    found = lpi.sweep(fit(normal_mean, draws=3000), grid, max_refits=2).squeeze()
+    assert found.reliable.all()
+    assert_within(found.posterior_mean, (grid["mu.loc"] + 1) / 2, found.mean_mcse)
+    assert found.posterior_kl[0] == pytest.approx(0.25, rel=0.15) and found.posterior_kl[2].isnull()
 
 
 def test_many_refits_compile_once():

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.coverage import reweighting_study
 from lpi.numerics.importance import is_reliable, smooth
 
 
@@ -28,3 +29,9 @@ def test_weights_of_infinite_variance_are_refused_however_the_tail_falls():
 )
 def test_weights_of_finite_variance_are_kept(log_weights_of):
     assert share_reliable(log_weights_of) >= 0.99
+
+
+@pytest.mark.parametrize("shift", [1.5, 2, 2.5])
+def test_errors_hold_where_the_weights_are_strained(shift):
+    answered, wrong = reweighting_study(shift, 1, 4000, 200)
+    assert wrong < 0.03 and (answered > 0.9 or shift > 1.5)

@@ -130,6 +130,30 @@ def test_trees_frames_and_netcdf(tmp_path):
     assert "count from 0" in str(lpi.influence(lpi.from_draws(TABLE, PRIOR)))
 
 
+def test_quantities_by_label():
+    problem = lpi.from_draws(tree(), PRIOR)
+    found = lpi.influence(problem, quantities=["beta[dose]", "sigma"]).quantities["mean"]
+    assert found.to_dict() == pytest.approx(
+        {"beta[dose]": BETA[..., 1].mean(), "sigma": SIGMA.mean()}
+    )
+    for quantities, message in [
+        (["beta[2]"], "beta.age., beta.dose."),
+        ({"last": lambda draw: draw["beta"][2]}, "index 2 is out of bounds"),
+        (["beta", {}], "must map names"),
+    ]:
+        with pytest.raises(lpi.InputError, match=message):
+            lpi.influence(problem, quantities)
+
+
+def test_case_influence_from_a_saved_log_likelihood(tmp_path):
+    terms = -((BETA[..., :1] - np.arange(3)) ** 2) / 2
+    saved = tree(log_likelihood=xr.Dataset({"y": (("chain", "draw", "row"), terms)}))
+    saved.to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
+    for source in (tmp_path / "fit.nc", {"beta": BETA, "sigma": SIGMA, "log_lik": terms}):
+        found = lpi.case_influence(lpi.from_draws(source, PRIOR))
+        assert_allclose(found.pointwise, terms.var(axis=(0, 1), ddof=1))
+
+
 def test_a_saved_log_prior_checks_the_stated_one():
     saved = tree(log_prior=xr.Dataset({"sigma": (("chain", "draw"), -(SIGMA**2) / 2)}))
     assert lpi.from_draws(saved, PRIOR).hyper["sigma.scale"] == 1

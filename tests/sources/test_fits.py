@@ -330,3 +330,21 @@ def test_a_model_called_without_its_data():
     problem = lpi.from_draws(draws, eight_schools_model, (SIGMA,))
     assert list(problem.hyper) == ["mu.loc", "mu.scale", "tau.scale"]
     assert "likelihood" in problem.skipped["y"]
+
+
+def test_a_model_that_changed_after_its_fit():
+    scale = 1.0
+
+    def model():
+        sample("y", dist.Normal(sample("mu", dist.Normal(0, scale)), 1), obs=1.0)
+
+    mcmc = fit(model, draws=200, warmup=100)
+    problem = lpi.from_numpyro(mcmc)
+    scale = 1.5
+    with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
+        lpi.from_numpyro(mcmc)
+    with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
+        lpi.sweep(problem, {"mu.loc": [20]}, max_refits=1)
+    mcmc.warmup(jax.random.key(0), collect_warmup=True)
+    with pytest.raises(lpi.InputError, match="only been warmed up"):
+        lpi.influence(mcmc)

@@ -1,0 +1,1 @@
+"""Every public function and the command, beside the best alternative, each in a fresh process."""
