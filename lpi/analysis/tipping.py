@@ -58,7 +58,7 @@ class TippingPoint:
             f"{self.threshold:.4g}, so the search was for a prior that {way} it."
         ]
         if side == "below":
-            lines.append("If your conclusion needs it above, the threshold is already crossed.")
+            lines.append("If your conclusion needs it above, the line has already been crossed.")
         reach = f"prior KL {self.trail[-1, 0]:.3g}, where the mean is {self.trail[-1, 1]:.4g}"
         if self.hyper is not None:
             moved = [

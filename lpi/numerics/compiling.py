@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 
 # Optimising an operation takes about as long as it saves on this many numbers.
-WORTH_OPTIMISING = 100_000
+_WORTH_OPTIMISING = 100_000
 _TRIPS_OF_A_WHILE_LOOP = 20
 
 
@@ -30,12 +31,12 @@ class Tiered:
     """A function that is compiled quickly at first, and optimised once its work has added up."""
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self.quick, self.optimised = (jit(function, tier, **options) for tier in (False, True))
+        self._tier = cache(partial(jit, function, **options))  # late, since it starts the backend
         self._work = 0.0
 
     def for_work(self, work: float) -> Any:
         self._work += work
-        return self.quick if self._work < WORTH_OPTIMISING else self.optimised
+        return self._tier(self._work >= _WORTH_OPTIMISING)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,7 +47,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         key = shapes_of(arguments)
         with float64():
             if key not in works:
-                works[key] = work_of(tiers.quick.trace(*arguments).jaxpr.jaxpr)
+                works[key] = work_of(tiers.for_work(0).trace(*arguments).jaxpr.jaxpr)
             return jax.device_get(tiers.for_work(works[key])(*arguments))
 
     return call
