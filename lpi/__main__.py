@@ -12,16 +12,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.infer import MCMC, NUTS
 
 from lpi import verbs
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
 from lpi.numerics.indexing import index_out_of_range
 from lpi.problem import Problem
+from lpi.sources.chains import fit_by_nuts
 from lpi.sources.data_files import read_data
-from lpi.sources.fit import Model
+from lpi.sources.fit import Fit, Model
 from lpi.sources.likelihood import observed_sites
+from lpi.sources.model_problem import ModelProblem
 from lpi.sources.program import Key, Program, model_arguments, survey
+from lpi.sources.selection import Selection
 
 _EXAMPLES = """examples:
   lpi model.py --data data.json                 fit by NUTS, then report
@@ -146,10 +148,10 @@ def _problem(options: argparse.Namespace) -> Problem:
     if options.draws:
         _progress("Reading the draws.")
         return verbs.from_draws(options.draws, prior, (), data, **choice)
-    return verbs.from_numpyro(_fit(prior, data, options), **choice)
+    return ModelProblem(_fit(prior, data, options), Selection.of(**choice))
 
 
-def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> MCMC:
+def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> Fit:
     model = Model(function, (), data, bool(jax.config.jax_enable_x64))
     unset = [name for name, value in model_arguments(model).items() if value is None]
     program = Program(model, survey(model))
@@ -164,16 +166,11 @@ def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> MC
             "--chains and --samples must be positive, and --target-accept between 0 and 1."
         )
     _progress(f"Fitting {options.chains} chains of {options.samples:,} draws by NUTS.")
-    mcmc = MCMC(
-        NUTS(function, target_accept_prob=options.target_accept),
-        num_warmup=options.warmup,
-        num_samples=options.samples,
-        num_chains=options.chains,
-        chain_method="vectorized",
-        progress_bar=sys.stderr.isatty(),
+    shape, settings = (
+        (options.chains, options.samples),
+        {"target_accept_prob": options.target_accept},
     )
-    mcmc.run(jax.random.key(options.seed), **data)
-    return mcmc
+    return fit_by_nuts(model, shape, options.warmup, settings, options.seed)
 
 
 def _check_before_fitting(program: Program, options: argparse.Namespace) -> None:

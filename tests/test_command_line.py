@@ -36,6 +36,15 @@ def test_eight_schools(tmp_path):
     assert "mu ~ Normal" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
+def test_data_outside_the_support(tmp_path, capsys):
+    (tmp_path / "m.py").write_text(
+        "import numpyro, numpyro.distributions as d\ndef model():\n"
+        "    numpyro.sample('y', d.HalfNormal(numpyro.sample('s', d.HalfNormal())), obs=-1.0)"
+    )
+    assert main([str(tmp_path / "m.py"), "--samples", "50", "--warmup", "50"]) == 2
+    assert "data lie in the support" in capsys.readouterr().err
+
+
 def test_draws_with_a_dict_of_priors(tmp_path, capfd):
     (tmp_path / "p.py").write_text(
         "import numpyro.distributions as d\nprint('hello')\nprior = {'x': d.Normal()}"

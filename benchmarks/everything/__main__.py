@@ -10,17 +10,16 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import ROOT, peak_gigabytes, timed
+from benchmarks.everything import families, fits
 
-
-def cases():
-    from benchmarks.everything import families, fits
-
-    return fits.CASES | families.CASES
+CASES = fits.CASES | families.CASES
 
 
 def measure(name, size, side, folder):
     """NumPyro and the inputs are loaded beforehand. Every other import counts."""
-    sides = cases()[name](size, folder)
+    if name == "fit":
+        return fits.prepare(size, folder)
+    sides = CASES[name](size, folder)
     if side >= len(sides):
         return None
     cold, warm = (timed(sides[side]) for _ in range(2))
@@ -61,16 +60,15 @@ def main():
     os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu"}[options.device]
     os.environ |= {"MPLBACKEND": "agg", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     compileall.compile_dir(ROOT / "lpi", quiet=1)
-    from benchmarks.everything import fits
 
     print(
         "| Call | Size | Cold s | Warm s | Peak GB | Alternative | Its cold s | Cold x | Warm x |"
     )
     with tempfile.TemporaryDirectory() as folder:
-        for name in options.parts or cases():
+        for name in options.parts or CASES:
             for size in options.sizes:
-                if name in fits.CASES:
-                    fits.prepare(size, Path(folder))
+                if name in fits.CASES and not Path(folder, f"{size}.pickle").exists():
+                    in_new_process("fit", size, 0, folder)  # or its memory would be inherited
                 print("| " + " | ".join(map(str, row(name, size, folder))) + " |", flush=True)
 
 

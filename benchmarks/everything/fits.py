@@ -21,8 +21,6 @@ class Refits(NamedTuple):
 
 
 def prepare(size, folder):
-    if (folder / f"{size}.pickle").exists():
-        return
     data = counts.data(size)
     mcmc = fit(counts.model, **data)
     (folder / f"{size}.pickle").write_bytes(pickle.dumps(mcmc))

@@ -25,7 +25,7 @@ from lpi.problem import Predictand
 BLOCKS = 10
 MOST_HYPERPARAMETERS = 500
 _T_QUANTILE = 2.262  # 97.5%, for BLOCKS - 1 degrees of freedom
-_DENSITY_BUDGET = 4e8
+_DENSITY_BUDGET = 1e8
 _PARAMETER_BYTES = 2**29
 _MOST_ENUMERATED = 64
 

@@ -70,9 +70,11 @@ class Integrator:
     def kl(self, points: Values, references: Values | None = None) -> np.ndarray:
         references = reference_of(points) if references is None else references
         here = self.moments(self._ratios, points | {_REFERENCE: references})
-        there = self.moments(self._ratios, references | {_REFERENCE: references})
-        value = self.count * (here.mean[:, 0] - 1 - here.log_mass + there.log_mass)
-        value = np.where(converged(here) & converged(there), np.maximum(value, 0), np.nan)
+        value = np.where(converged(here), here.mean[:, 0] - 1, np.nan)
+        if not self.normalised:
+            there = self.moments(self._ratios, references | {_REFERENCE: references})
+            value += np.where(converged(there), there.log_mass, np.nan) - here.log_mass
+        value = self.count * np.maximum(value, 0)
         return np.where(
             np.diff(here.mean)[:, 0] > 1e-10 * (1 + abs(here.mean[:, 0])), np.inf, value
         )

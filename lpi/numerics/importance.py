@@ -16,12 +16,13 @@ _FEWEST_SHARED = 10
 _THINNING = 4
 _FINITE_VARIANCE = 0.5
 _BOUNDED = 0.25
+_EVEN = 3  # the largest weight over the mean
 _MOST_STRAIN = 0.06
 
 
 class Weights(NamedTuple):
     values: Any  # smoothed; they sum to 1 along the last axis
-    pareto_k: Any  # -inf where the largest weights are all equal
+    pareto_k: Any  # -inf where the weights have no tail
     effective_size: Any
     skew_k: Any  # a second estimate of k, from all the log weights
 
@@ -59,6 +60,9 @@ def _smooth(log_weights: Any) -> Weights:
     has_tail = xp.sum(xp.diff(tail, axis=-1) > 1e-12 * tail[..., 1:], axis=-1) > length // 8
     # Unless they are so few because nearly all weights underflow.
     shape = xp.where(has_tail, shape, xp.where(cutoff[..., 0] > 0, -np.inf, np.inf))
+    # Nor is there one where a few weights, as beyond a kink, stand just above even ones.
+    is_even = xp.mean(weights, axis=-1) > 1 / _EVEN
+    shape = xp.where(is_even & (shape >= shape_limit(weights.shape[-1])), -np.inf, shape)
     levels = np.log1p(-(np.arange(length) + 0.5) / length)
     fitted = cutoff + scale[..., None] * xp.expm1(-shape[..., None] * levels) / shape[..., None]
     fitted = xp.where(xp.isfinite(shape)[..., None], xp.minimum(fitted, 1.0), tail[..., 1:])

@@ -13,9 +13,10 @@ from lpi.numerics.patching import patched
 
 
 @contextmanager
-def precision(x64: bool) -> Iterator[None]:
-    """Also turns off NumPyro's validation, which gives an off-support value a zero score."""
-    with jax.enable_x64(x64), validation_enabled(False), _fresh_conversions():
+def precision(x64: bool, validate: bool = False) -> Iterator[None]:
+    """NumPyro's validation is off unless asked for: it gives an off-support value a zero score."""
+    checks = nullcontext() if validate else validation_enabled(False)
+    with jax.enable_x64(x64), checks, _fresh_conversions():
         yield
 
 

@@ -8,21 +8,15 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_value
 from numpyro.primitives import Messenger
 
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Values
 from lpi.families.recipe import describe
 from lpi.families.sample import Draws, Refit
-from lpi.numerics.batching import row_count, take, threads_for
-from lpi.numerics.compiling import jit, shapes_of
-from lpi.numerics.precision import precision
-from lpi.numerics.threads import in_threads
 from lpi.problem import Bound
+from lpi.sources.chains import Chains
 from lpi.sources.completion import deterministic_values, draw_enumerated
 from lpi.sources.fit import Fit, Model
 from lpi.sources.program import Program, reparam_replaced, survey, with_arguments
@@ -83,7 +77,24 @@ class Refitter:
     ) -> None:
         self.fit, self.program, self.sites, self.bounds = fit, program, sites, bounds
         self.draws = draws
-        self._runs: dict[Any, tuple[Any, int]] = {}
+
+    @cached_property
+    def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:
+        latents = survey(self.fit.model, centred=False)
+        return {name: shape for name, shape in latents.items() if name in self.fit.draws}
+
+    @cached_property
+    def _chains(self) -> Chains:
+        fit = self.fit
+        return Chains(
+            lambda point: self._model_at(point).function,
+            fit.model.x64,
+            next(iter(self.draws.values())).shape[:2],
+            fit.warmup,
+            fit.settings,
+            has_discrete=any(latent.dtype.kind != "f" for latent in self._latents.values()),
+            before_tracing=lambda: check_unchanged(fit),
+        )
 
     def __call__(self, point: Values, key: Any) -> Refit:
         # A moved bound may leave a site's old value outside its support.
@@ -93,31 +104,13 @@ class Refitter:
             for name, latent in self._latents.items()
             if name not in moved
         }
-
-        run, threads = self._compiled(point, key, 0, take(starts, 0))
-
-        def chain(index: int) -> Any:
-            with jax.enable_x64(self.fit.model.x64):
-                return jax.device_get(run(point, key, index, take(starts, index)))
-
-        chains = in_threads(chain, range(row_count(self.draws)), threads)
-        draws, divergences = jax.tree.map(lambda *each: np.stack(each), *chains)
+        draws, divergences = self._chains(point, key, starts)
         if lacking := [
             name for name in self.draws if name in self.program.latents and name not in draws
         ]:
             draws |= draw_enumerated(self._model_at(point), draws, lacking)
         draws |= deterministic_values(self.program, draws, set(self.draws) - set(draws))
-        return Refit(draws, int(np.sum(divergences)))
-
-    def _compiled(self, *example: Any) -> tuple[Any, int]:
-        """Ahead of the threads, in which tracing is not safe."""
-        with precision(self.fit.model.x64):
-            key = *shapes_of(example), *(jax.typeof(x).dtype for x in jax.tree.leaves(example))
-            if key not in self._runs:
-                check_unchanged(self.fit)
-                traced = jit(self._chain).trace(*example)
-                self._runs[key] = traced.lower().compile(), threads_for(traced.jaxpr.jaxpr)
-        return self._runs[key]
+        return Refit(draws, divergences)
 
     def _model_at(self, point: Values) -> Model:
         arguments = {name: value for name, value in point.items() if name in self.program.arguments}
@@ -129,18 +122,3 @@ class Refitter:
                 return model.function(*model.args, **model.kwargs)
 
         return replace(model, function=function, args=(), kwargs={})
-
-    @cached_property
-    def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:
-        latents = survey(self.fit.model, centred=False)
-        return {name: shape for name, shape in latents.items() if name in self.fit.draws}
-
-    def _chain(self, point: Values, key: Any, index: Any, start: Values) -> Any:
-        chains, count = next(iter(self.draws.values())).shape[:2]
-        model = self._model_at(point).function
-        kernel = NUTS(model, init_strategy=init_to_value(values=start), **self.fit.settings)
-        if any(latent.dtype.kind != "f" for latent in self._latents.values()):
-            kernel = DiscreteHMCGibbs(kernel)
-        mcmc = MCMC(kernel, num_warmup=self.fit.warmup, num_samples=count, progress_bar=False)
-        mcmc.run(jax.random.split(key, chains)[index])
-        return mcmc.get_samples(), jnp.sum(mcmc.get_extra_fields().get("diverging", 0))

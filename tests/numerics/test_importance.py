@@ -35,3 +35,8 @@ def test_weights_of_finite_variance_are_kept(log_weights_of):
 def test_errors_hold_where_the_weights_are_strained(shift):
     answered, wrong = reweighting_study(shift, 1, 4000, 200)
     assert wrong < 0.03 and (answered > 0.9 or shift > 1.5)
+
+
+def test_nearly_even_weights_beyond_a_kink():
+    # A Laplace prior's location moves from 0 to 1, and the posterior lies mostly below 0.
+    assert share_reliable(lambda z: np.abs(0.06 * z - 0.12) - np.abs(0.06 * z - 1.12)) == 1
