@@ -17,11 +17,11 @@ from lpi import verbs
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
 from lpi.numerics.indexing import index_out_of_range
 from lpi.problem import Problem
-from lpi.sources.chains import fit_by_nuts
 from lpi.sources.data_files import read_data
 from lpi.sources.fit import Fit, Model
 from lpi.sources.likelihood import observed_sites
 from lpi.sources.model_problem import ModelProblem
+from lpi.sources.nuts import fit_by_nuts
 from lpi.sources.program import Key, Program, model_arguments, survey
 from lpi.sources.selection import Selection
 

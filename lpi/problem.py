@@ -174,9 +174,7 @@ class Problem:
             return self.log_likelihood(self.base, draw["theta"])  # type: ignore[misc]
 
         assert isinstance(self.posterior, Family)
-        theta = np.zeros(
-            *self.posterior.inspect(lambda d: (d.shape(), int if d.is_discrete else float))
-        )
+        theta = self.posterior.example()
         shape = inspect_traced(lambda draw: jnp.shape(terms(draw)), {"theta": theta})
         if not shape:
             raise InputError("log_likelihood returns one number. Return a term per observation.")

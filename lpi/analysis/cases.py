@@ -98,7 +98,7 @@ def case_influence(problem: Problem) -> CaseInfluence:
     curvature, error, errors = float(values[-1]), 0.0, np.zeros(size)
     if not exact:
         whole = np.concatenate([part for _, part in held]) if held else projected
-        curvature, error, *_ = top_eigenvalue(whole.reshape(*shape, -1))
+        curvature, error, _ = top_eigenvalue(whole.reshape(*shape, -1))
         errors = batch_error(batches * BATCHES)
     sign = leading_sign(direction[[np.argmax(np.abs(direction))]])
     return CaseInfluence(labels, batches.sum(axis=0), errors, curvature, error, sign * direction)

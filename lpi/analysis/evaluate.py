@@ -9,15 +9,13 @@ import numpy as np
 from lpi.analysis.family_posterior import FamilyPosterior
 from lpi.analysis.pool import Pool
 from lpi.analysis.posterior import ERRORS, MOMENTS, Posterior, Results
-from lpi.analysis.predictive import Prediction
 from lpi.analysis.quantities import Quantities
 from lpi.analysis.reweighted import Reweighted
+from lpi.analysis.reweighted_predictions import Predictions
 from lpi.errors import InputError
 from lpi.families.family import Family
 from lpi.families.hyperparameters import Values
-from lpi.numerics import eigen
 from lpi.numerics.batching import Mapped, row_count, take
-from lpi.numerics.mcse import batch_slices
 from lpi.numerics.small_eigen import MOST_COMPILED, top_pair, top_pairs
 from lpi.problem import Predictand, Problem
 
@@ -26,7 +24,6 @@ PREDICTIVE = ("predictive_ratio", "predictive_kl")
 WEIGHTS = ("pareto_k", "ess", "refitted")
 SAMPLED = (*WEIGHTS, *ERRORS, "ratio_mcse")
 
-_PREDICTIVE_POINTS = 16
 _POINTS_TO_CHOOSE_FROM = 12
 
 
@@ -62,7 +59,7 @@ class Evaluator:
                 "posterior", lambda: FamilyPosterior(family, Quantities(None, {}))
             )
             self.posterior = shared if quantities is None else FamilyPosterior(family, followed)
-        self._predictions: dict[int, Prediction] = {}
+        self._predictions: Predictions | None = None
 
     @property
     def available(self) -> list[str]:
@@ -155,7 +152,9 @@ class Evaluator:
             if "predictive_kl" in wanted:
                 found["predictive_kl"] = problem.predictive.kl(points)
         elif set(PREDICTIVE) & set(wanted):
-            found |= self._predict(points, prior, found["reliable"])
+            assert self.predictand and isinstance(self.posterior, Reweighted)
+            self._predictions = self._predictions or Predictions(self.predictand, self.posterior)
+            found |= self._predictions.evaluate(points, prior, found["reliable"])
         return found
 
     def _closed_local(self, points: Values) -> Results | None:
@@ -178,41 +177,6 @@ class Evaluator:
             return {"posterior_ratio": ratio, "posterior_direction": direction.T, "valid": chunk[2]}
 
         return self.problem.kernel("closed_local", lambda: Mapped(matrices, 2**15, solve))(points)
-
-    def _predict(self, points: Values, prior: np.ndarray, reliable: np.ndarray) -> Results:
-        pool, posterior, layout = self.pool, self.posterior, self.problem.layout
-        assert pool and self.predictand and isinstance(posterior, Reweighted)
-        if len(pool.fits) not in self._predictions:
-            self._predictions = {
-                len(pool.fits): Prediction(self.predictand, pool.draws, layout, self.key)
-            }
-        prediction = self._predictions[len(pool.fits)]
-        ratio, kl = np.full((2, len(reliable)), np.nan)
-        chosen = np.flatnonzero(reliable & np.isfinite(prior).all(axis=(1, 2)))
-        base_weights = posterior.weights(take(self.base, None))[0]
-
-        def weighting(index: int | None) -> tuple[np.ndarray, np.ndarray]:
-            point = self.base if index is None else take(points, index)
-            weights = base_weights if index is None else posterior.weights(take(point, None))[0]
-            if index is None or not prior.size:
-                empty = np.zeros((len(weights), layout.size))
-                return prediction.extend(point, weights, empty)[0], empty[
-                    : prediction.count, : prior.shape[1] or 1
-                ]
-            weights, scores = prediction.extend(point, weights, posterior.scores(point))
-            return weights, scores @ eigen.whitening(prior[index]).basis
-
-        for where in (
-            batch_slices(len(chosen), -(-len(chosen) // _PREDICTIVE_POINTS)) if len(chosen) else ()
-        ):
-            padded = np.resize(chosen[where], _PREDICTIVE_POINTS)
-            weights, scores = map(np.stack, zip(*map(weighting, [None, *padded]), strict=True))
-            ratio[padded], kl[padded] = (x[1:] for x in prediction.at_points(weights, scores))
-        return (
-            {"predictive_ratio": ratio, "predictive_kl": kl}
-            if prior.size
-            else {"predictive_kl": kl}
-        )
 
 
 def _replace_rows(points: Values, rows: np.ndarray, base: Values) -> Values:

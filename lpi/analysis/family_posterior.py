@@ -81,9 +81,7 @@ class FamilyPosterior:
 
     @cached_property
     def _all_labels(self) -> list[str]:
-        theta = np.zeros(
-            *self.family.inspect(lambda d: (d.shape(), int if d.is_discrete else float))
-        )
+        theta = self.family.example()
 
         def shapes(theta: Any) -> Any:
             self.quantities.vector({"theta": theta})

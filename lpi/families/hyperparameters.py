@@ -120,9 +120,6 @@ class Layout:
         ranges = [np.arange(self.size)[self.slices[name]] for name in names]
         return np.concatenate([np.zeros(0, int), *ranges])
 
-    def subset(self, names: Sequence[str]) -> "Layout":
-        return Layout([member for name, member in self.members.items() if name in names])
-
     def keep(self, kept: np.ndarray) -> "Layout":
         """The layout with only the coordinates where `kept` is True."""
         members = []

@@ -48,6 +48,10 @@ class Indexed:
         origin = np.zeros(self.layout.size)
         return inspect_traced(lambda step: question(self.at(self.shift({}, step))), origin)
 
+    def example(self) -> np.ndarray:
+        """Zeros of the shape and type of one value."""
+        return np.zeros(*self.inspect(lambda d: (d.shape(), int if d.is_discrete else float)))
+
     def log_prob(self, point: Values, value: Any) -> Any:
         return log_prob(self.at(point), value)
 

@@ -17,6 +17,7 @@ from lpi.families.hyperparameters import Values
 from lpi.families.indexed import Indexed
 from lpi.families.repair import log_prob, repaired
 from lpi.numerics.batching import Mapped
+from lpi.numerics.chains import Chains
 from lpi.numerics.compiling import compiled
 from lpi.numerics.mcse import r_hat
 
@@ -126,8 +127,7 @@ def _nuts(family: Indexed, role: str, count: int) -> Callable[[Values, Any], Ref
     shape = family.inspect(lambda member: biject_to(member.support).inverse_shape(member.shape()))
     candidates = np.random.default_rng(0).uniform(-2, 2, (100, *shape))
 
-    @compiled
-    def run(point: Values, key: Any) -> Any:
+    def chain(point: Values, key: Any, index: Any) -> Any:
         member = family.at(point)
         transform = biject_to(member.support)
 
@@ -135,19 +135,17 @@ def _nuts(family: Indexed, role: str, count: int) -> Callable[[Values, Any], Ref
             value = transform(free)
             return -log_prob(member, value) - jnp.sum(transform.log_abs_det_jacobian(free, value))
 
-        def chain(start: tuple[Any, Any]) -> Any:
-            dense = candidates[0].size <= _MOST_DENSE
-            kernel = NUTS(potential_fn=potential, dense_mass=dense, target_accept_prob=0.9)
-            length = -(-count // _CHAINS)
-            mcmc = MCMC(kernel, num_warmup=1000, num_samples=length, progress_bar=False)
-            mcmc.run(start[0], init_params=start[1])
-            return transform(mcmc.get_samples()), mcmc.get_extra_fields()["diverging"].sum()
+        usable = jnp.argsort(~jnp.isfinite(jax.vmap(potential)(candidates)))
+        dense = candidates[0].size <= _MOST_DENSE
+        kernel = NUTS(potential_fn=potential, dense_mass=dense, target_accept_prob=0.9)
+        mcmc = MCMC(kernel, num_warmup=1000, num_samples=-(-count // _CHAINS), progress_bar=False)
+        mcmc.run(key, init_params=jnp.asarray(candidates)[usable[index]])
+        return transform(mcmc.get_samples()), mcmc.get_extra_fields()["diverging"].sum()
 
-        usable = jnp.argsort(~jnp.isfinite(jax.vmap(potential)(candidates)))[:_CHAINS]
-        return jax.lax.map(chain, (jax.random.split(key, _CHAINS), jnp.asarray(candidates)[usable]))
+    chains = Chains(chain, _CHAINS)
 
     def refit(point: Values, key: Any) -> Refit:
-        theta, divergences = run(point, key)
+        theta, divergences = chains(point, key, np.arange(_CHAINS))
         if np.any(np.ptp(theta, axis=1) == 0):
             raise InputError(f"NUTS could not move on the {role}. Check its support and density.")
         return Refit({"theta": theta}, int(divergences.sum()))

@@ -74,14 +74,8 @@ def mutual_information(
     found = _by_monte_carlo(prior, model, num_samples, as_key(rng_key))
     if np.isnan(found.value):
         lower, upper = found.bounds
-        warn_of(
-            [
-                (
-                    f"The mutual information is only known to lie between {lower:.3g} and "
-                    f"{upper:.3g}. Write the likelihood for a sufficient statistic."
-                )
-            ]
-        )
+        known = f"The mutual information is only known to lie between {lower:.3g} and {upper:.3g}."
+        warn_of([known, "Write the likelihood for a sufficient statistic."])
     return found
 
 

@@ -16,8 +16,6 @@ class TopEigenvalue(NamedTuple):
     value: float
     mcse: float
     interval: tuple[float, float]
-    terms: np.ndarray  # (chain, draw): the squared projections whose mean is the plain estimate
-    effective_size: float
 
 
 def top_eigenvalue(vectors: np.ndarray, other_error: float = 0.0) -> TopEigenvalue:
@@ -26,7 +24,7 @@ def top_eigenvalue(vectors: np.ndarray, other_error: float = 0.0) -> TopEigenval
     flat = centre(vectors.reshape(-1, dimension))
     count = len(flat)
     if not flat.any():
-        return TopEigenvalue(0.0, 0.0, (0.0, 0.0), np.zeros((chains, draws)), count)
+        return TopEigenvalue(0.0, 0.0, (0.0, 0.0))
     values, top = _leading(flat, slice(0), min(2, dimension))
     plain, second = values[-1] / (count - 1), values[0] / (count - 1) * (dimension > 1)
     held_out = np.concatenate(
@@ -42,7 +40,7 @@ def top_eigenvalue(vectors: np.ndarray, other_error: float = 0.0) -> TopEigenval
     lower = value * np.exp(-(2.1 + (1 - apart)) * spread)
     upper = max(value * np.exp(2.1 * spread), plain * np.exp(1.5 * (1 - apart) * spread))
     interval = (float(lower), float(upper))
-    return TopEigenvalue(float(value), float(value * spread), interval, terms, size)
+    return TopEigenvalue(float(value), float(value * spread), interval)
 
 
 def debiased(plain: Any, second: Any, crossed: Any) -> tuple[Any, Any]:

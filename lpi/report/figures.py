@@ -151,7 +151,7 @@ def worst_change(report: Any, ax: "Axes | None" = None, quantity: str | None = N
         for density, colour, style, when in zip(
             pair, (BLUE, ORANGE), ("-", "--"), ("before", "after"), strict=False
         ):
-            marks = {"marker": "o", "ms": 3 * width} if curves.is_discrete else {}
+            marks: Any = {"marker": "o", "ms": 3 * width} if curves.is_discrete else {}
             ax.plot(curves.x, density, style, c=colour, lw=width, label=f"{name} {when}", **marks)
     ax.set_title(_text(found.moves[move].title), fontsize="medium")
     if curves.is_discrete:
@@ -194,10 +194,10 @@ def sweep(
         ax.plot(axes[0], values, c=BLUE, marker="o", ms=3)
         if (error := _ERRORS.get(variable)) in result:
             reach = 1.96 * result[error].values.ravel()
-            band = {"color": BLUE, "alpha": 0.2, "lw": 0, "label": "95% Monte Carlo interval"}
+            band: Any = {"color": BLUE, "alpha": 0.2, "lw": 0, "label": "95% Monte Carlo interval"}
             ax.fill_between(axes[0], values - reach, values + reach, **band)
         if failed.any():
-            upright = {"transform": ax.get_xaxis_transform(), "lw": 3, "label": "unreliable"}
+            upright: Any = {"transform": ax.get_xaxis_transform(), "lw": 3, "label": "unreliable"}
             ax.vlines(axes[0][failed], 0, 1, "#dddddd", **upright)
         if is_inside:
             ax.axvline(base[0], c="black", ls=":", label="base")

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 from lpi.report.narrative import Section, Table
@@ -14,48 +15,9 @@ _LATEX = {
     **{"λ**": r"$\lambda^{**}$", "λ*": r"$\lambda^{*}$", "*": "{*}", "\n": " "},
     **{"→": r"$\to$", "×": r"$\times$", "±": r"$\pm$", "−": "$-$", "--": "-{}-"},
 }
-_GREEK = dict(
-    zip(
-        "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ",
-        [
-            "alpha",
-            "beta",
-            "gamma",
-            "delta",
-            "epsilon",
-            "zeta",
-            "eta",
-            "theta",
-            "iota",
-            "kappa",
-            "lambda",
-            "mu",
-            "nu",
-            "xi",
-            "pi",
-            "rho",
-            "sigma",
-            "tau",
-            "upsilon",
-            "phi",
-            "chi",
-            "psi",
-            "omega",
-            "Gamma",
-            "Delta",
-            "Theta",
-            "Lambda",
-            "Xi",
-            "Pi",
-            "Sigma",
-            "Phi",
-            "Psi",
-            "Omega",
-        ],
-        strict=True,
-    )
-)
-_LATEX |= {letter: f"$\\{name}$" for letter, name in _GREEK.items()}
+for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ":
+    _name = unicodedata.name(_letter).split()[-1].lower().replace("lamda", "lambda")
+    _LATEX[_letter] = f"$\\{_name.title() if _letter.isupper() else _name}$"
 
 
 def as_text(headline: str, sections: Sequence[Section]) -> str:

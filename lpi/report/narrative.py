@@ -157,9 +157,8 @@ def _ratio(subject: str, symbol: str, influence: Influence) -> str:
         else _METHODS[influence.method]
     )
     return (
-        f"{subject}: {symbol} = {with_error(influence.ratio, error)} ({how}). At worst, a "
-        "small prior "
-        f"change like a coin's from 0.50 to 0.60 moves the {subject.lower()} like 0.50 to "
+        f"{subject}: {symbol} = {with_error(influence.ratio, error)} ({how}). At worst, a small "
+        f"prior change like a coin's from 0.50 to 0.60 moves the {subject.lower()} like 0.50 to "
         f"{coin:.{2 if coin > 0.51 else 3}f}."
     )
 

@@ -18,6 +18,11 @@ from lpi.families.sample import Sample
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_CHANGE_COLUMNS = [
+    *("hyperparameter", "value", "mean", "sd", "lower", "upper", "shift", "prior_kl", "q"),
+    *("status", "mean_mcse", "sd_mcse", "lower_mcse", "upper_mcse"),
+]
+
 
 def frame(*arguments: Any, **options: Any) -> "DataFrame":
     import pandas
@@ -174,20 +179,3 @@ class Tables:
         levels = [[found.moves[i].title for i in rows], [found.labels[i] for i in columns]]
         index = pandas.MultiIndex.from_product(levels, names=["change", "quantity"])
         return frame(data, index, _CHANGE_COLUMNS)
-
-
-_CHANGE_COLUMNS = [
-    *(
-        "hyperparameter",
-        "value",
-        "mean",
-        "sd",
-        "lower",
-        "upper",
-        "shift",
-        "prior_kl",
-        "q",
-        "status",
-    ),
-    *("mean_mcse", "sd_mcse", "lower_mcse", "upper_mcse"),
-]

@@ -41,28 +41,29 @@ def reading(path: Any) -> Iterator[None]:
 def read_csv(path: Path) -> CsvFile:
     import pandas
 
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        comments, lines = [], []
-        for number, line in enumerate(file):
-            if _COMMENT.match(line):
-                comments.append(line)
-            elif line.strip(' \t\r\n,;|"'):
-                lines.append((number, line.rstrip("\r\n")))
-                if len(lines) >= min(_SAMPLE_LINES, 6 + _SAMPLE_CHARACTERS // len(line)):
-                    break
+    comments, lines = [], []
+    for number, line in _lines(path):
+        if _COMMENT.match(line):
+            comments.append(line)
+        elif line.strip(' \t\r\n,;|"'):
+            lines.append((number, line.rstrip("\r\n")))
+            if len(lines) >= min(_SAMPLE_LINES, 6 + _SAMPLE_CHARACTERS // len(line)):
+                break
     if not lines:
         raise InputError(f"{path} holds no rows.")
     separator = _separator([line for _, line in lines])
     rows = [_cells(line, separator) for _, line in lines]
     first = _first_data_row(rows, path)
     names = _column_names(rows[first - 1], rows[first:], path)
-    decimal = _decimal_mark(rows[first:], separator, path)
+    start = lines[first][0]
+    decimal = _decimal_mark(rows[first:], separator, path) or _decimal_mark(
+        _rows_with_marks(path, start, separator), separator, path
+    )
+    decimal = decimal or "."
     options: dict[str, Any] = {"sep": r"\s+"} if separator == " " else {"sep": separator}
-    options |= {
-        "comment": "#" if comments else None,
-        "decimal": "." if separator == "," else decimal,
-    }
-    options |= {"header": None, "skiprows": lines[first][0]}
+    options |= {"decimal": "." if separator == "," else decimal, "header": None, "skiprows": start}
+    if comments:  # pandas' own comment= would also cut a row at a cell such as "Ward #3"
+        options["skiprows"] = [i for i, line in _lines(path) if i < start or _COMMENT.match(line)]
     options["skipinitialspace"] = any(f"{separator} " in line for _, line in lines[first:])
     # low_memory=False would silence this too, at the price of pandas' parallel reader.
     mixed_types = warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning)
@@ -106,6 +107,22 @@ def is_number(cell: Any) -> bool:
     return bool(_NUMBER.fullmatch(str(cell).strip()))
 
 
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        yield from enumerate(file)
+
+
+def _rows_with_marks(path: Path, start: int, separator: str) -> list[list[str]]:
+    """For a table that begins with whole numbers."""
+    marked = re.compile(
+        r'\d\.\d|"[-+]?\d+,\d+(?:[eE][-+]?\d+)?"' if separator == "," else r"\d[.,]\d"
+    )
+    lines = (
+        x for i, x in _lines(path) if i >= start and marked.search(x) and not _COMMENT.match(x)
+    )
+    return [_cells(line, separator) for line in itertools.islice(lines, _SAMPLE_LINES)]
+
+
 def _separator(lines: list[str]) -> str:
     """Judged on the last lines, past any title. A comma may be a decimal mark: it comes late."""
     bare = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[len(lines) // 2 :]]
@@ -144,8 +161,7 @@ def _column_names(header: list[str], rows: list[list[str]], path: Path) -> list[
     if width != len(header):
         raise InputError(
             f"The header of {path} names {len(header):,} columns but its rows hold {width:,} "
-            "values. "
-            "The file is damaged, has an empty last column, or uses commas both between "
+            "values. The file is damaged, has an empty last column, or uses commas both between "
             "columns and as decimal marks."
         )
     header = ["" if re.fullmatch(r"Unnamed: 0(\.\d+)?", name) else name for name in header]
@@ -158,6 +174,7 @@ def _column_names(header: list[str], rows: list[list[str]], path: Path) -> list[
 
 
 def _decimal_mark(rows: list[list[str]], separator: str, path: Path) -> str:
+    """Empty if no number has one."""
     numbers = [cell for row in rows for cell in row[:500] if is_number(cell)]
     marked = {mark: [cell for cell in numbers if mark in cell] for mark in ".,"}
     if marked["."] and marked[","]:
@@ -172,7 +189,7 @@ def _decimal_mark(rows: list[list[str]], separator: str, path: Path) -> str:
             f"In {path}, {marked[mark][0]} could hold a decimal mark or a thousands separator. "
             "Save it with commas between columns, decimal points and no thousands separators."
         )
-    return mark
+    return mark if marked[mark] else ""
 
 
 def _check_row_names(column: "Series", path: Path) -> None:

@@ -9,9 +9,10 @@ import numpyro
 from numpyro.distributions import Distribution
 
 from lpi.errors import InputError, listing, unknown_name
-from lpi.sources.draw_formats import Saved, load
+from lpi.sources.draw_formats import load
 from lpi.sources.fit import Fit, Model
 from lpi.sources.program import model_arguments, survey
+from lpi.sources.saved import Saved
 
 _MOST_CHAINS = 64
 

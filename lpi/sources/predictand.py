@@ -153,9 +153,8 @@ class SitePredictand:
             old = self._fitted_shapes.get(name, event)
             if name in site.parents or not is_shared or old[len(old) - len(event) :] != event:
                 raise InputError(
-                    f"The new inputs change the shape of {name}, whose new entries lpi "
-                    "cannot draw: "
-                    "they must be independent, with constants that all entries share."
+                    f"The new inputs change the shape of {name}, whose new entries lpi cannot "
+                    "draw: they must be independent, with constants that all entries share."
                 )
             new.insert(0, site)
             wanted |= set(site.parents)

@@ -15,10 +15,11 @@ from lpi.errors import InputError
 from lpi.families.hyperparameters import Values
 from lpi.families.recipe import describe
 from lpi.families.sample import Draws, Refit
+from lpi.numerics.chains import Chains
 from lpi.problem import Bound
-from lpi.sources.chains import Chains
 from lpi.sources.completion import deterministic_values, draw_enumerated
 from lpi.sources.fit import Fit, Model
+from lpi.sources.nuts import nuts_chain
 from lpi.sources.program import Program, reparam_replaced, survey, with_arguments
 from lpi.sources.sites import Site
 from lpi.sources.unchanged import check_unchanged
@@ -77,24 +78,13 @@ class Refitter:
     ) -> None:
         self.fit, self.program, self.sites, self.bounds = fit, program, sites, bounds
         self.draws = draws
+        chains, self._count = next(iter(draws.values())).shape[:2]
+        self._chains = Chains(self._chain, chains, fit.model.x64)
 
     @cached_property
     def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:
         latents = survey(self.fit.model, centred=False)
         return {name: shape for name, shape in latents.items() if name in self.fit.draws}
-
-    @cached_property
-    def _chains(self) -> Chains:
-        fit = self.fit
-        return Chains(
-            lambda point: self._model_at(point).function,
-            fit.model.x64,
-            next(iter(self.draws.values())).shape[:2],
-            fit.warmup,
-            fit.settings,
-            has_discrete=any(latent.dtype.kind != "f" for latent in self._latents.values()),
-            before_tracing=lambda: check_unchanged(fit),
-        )
 
     def __call__(self, point: Values, key: Any) -> Refit:
         # A moved bound may leave a site's old value outside its support.
@@ -105,12 +95,18 @@ class Refitter:
             if name not in moved
         }
         draws, divergences = self._chains(point, key, starts)
+        draws = dict(draws)
         if lacking := [
             name for name in self.draws if name in self.program.latents and name not in draws
         ]:
             draws |= draw_enumerated(self._model_at(point), draws, lacking)
         draws |= deterministic_values(self.program, draws, set(self.draws) - set(draws))
-        return Refit(draws, divergences)
+        return Refit(draws, int(divergences.sum()))
+
+    def _chain(self, point: Values, key: Any, start: Values) -> Any:
+        with jax.core.eval_context():
+            check_unchanged(self.fit)  # the model is about to be read again
+        return nuts_chain(self._model_at(point).function, self.fit, self._count, key, start)
 
     def _model_at(self, point: Values) -> Model:
         arguments = {name: value for name, value in point.items() if name in self.program.arguments}

@@ -7,7 +7,7 @@ import numpy as np
 from lpi.errors import InputError
 from lpi.families.sample import Draws
 from lpi.numerics.boundary import pressure
-from lpi.sources.draw_formats import TOTAL
+from lpi.sources.saved import TOTAL
 
 _TOLERANCE = 0.02
 

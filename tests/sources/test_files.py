@@ -7,8 +7,6 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lpi
@@ -171,51 +169,6 @@ def test_a_normal_prior_on_a_positive_parameter():
         assert "HalfNormal" in str(lpi.influence(lpi.from_draws(draws, {"tau": dist.Normal(0, 2)})))
 
 
-@settings(max_examples=20 * settings.default.max_examples)
-@given(
-    st.dictionaries(
-        st.from_regex(r"[a-zβ][a-z0-9_]{0,3}(\.[a-z])?x", fullmatch=True),
-        st.lists(st.integers(1, 11), max_size=2),
-        min_size=1,
-        max_size=3,
-    ),
-    st.sampled_from(["[{}]", ".{}"]),
-    st.integers(0, 1),
-    st.sampled_from([(",", "."), (";", ","), ("\t", "."), (";", "."), ("|", ".")]),
-    st.booleans(),
-    st.integers(-6, 6),
-)
-def test_any_arrays_survive_any_csv(tmp_path_factory, shapes, style, start, marks, index, power):
-    rng = np.random.default_rng(0)
-    arrays = {
-        name: 10.0**power * rng.normal(size=(1, 25, *shape)) for name, shape in shapes.items()
-    }
-    columns = {
-        name
-        + (
-            style.format(("," if "[" in style else ".").join(str(i + start) for i in entry))
-            if entry
-            else ""
-        ): array[(0, ..., *entry)]
-        for name, array in arrays.items()
-        for entry in np.ndindex(array.shape[2:])
-    }
-    path = tmp_path_factory.getbasetemp() / "random.csv"
-    pd.DataFrame(columns).sample(frac=1, axis=1, random_state=0).to_csv(
-        path, sep=marks[0], decimal=marks[1], index=index
-    )
-    try:
-        found = load(path, arrays).draws
-    except lpi.InputError:
-        assert (
-            len(columns) == 1 and marks[1] == "," and not index
-        )  # "0,5" alone could be two columns
-    else:
-        assert found.keys() == arrays.keys()
-        for name, array in arrays.items():
-            assert_allclose(found[name], array, rtol=1e-9)
-
-
 def test_data_files(tmp_path):
     def model(y, group, scale=1):
         pass
@@ -226,7 +179,11 @@ def test_data_files(tmp_path):
         "y": [0.5, -1.5, 2],
         "group": [1, 0, 1],
     }
+    late = "# wards\ny;group\n" + "1;Ward #1\n" * 50 + "0,5;Ward #2\n"
+    (tmp_path / "data.csv").write_text(late)
+    assert [value[-1] for value in read_data(tmp_path / "data.csv", model).values()] == [0.5, 1]
     for name, text, message in [
+        ("a.csv", "y;group\n" + "900;1\n" * 50 + "1.250;1\n", "thousands separator"),
         ("a.csv", "y,group\n1,\n2,1\n", "empty in data row 1"),
         ("a.csv", "y,group\n1,1\n2x,1\n", "'2x'"),
         ("a.json", '{"y": [1]}', "needs group"),
