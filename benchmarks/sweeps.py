@@ -198,9 +198,8 @@ def refits():
 
     mcmc = fit(model)
     grid = {"b.loc": np.linspace(-2, 2, 21), "b.scale": np.geomspace(0.2, 5, 21)}
-    sweep = partial(
-        lpi.sweep, mcmc, grid, keep=["posterior_mean", "posterior_sd", "refitted", "ess"]
-    )
+    keep = ["posterior_mean", "posterior_sd", "mean_mcse", "refitted"]
+    sweep = partial(lpi.sweep, mcmc, grid, keep=keep)
     alone = sweep().reliable.mean().item()
     first, warm, found = first_and_warm(partial(sweep, max_refits=20), 2)
     run = refitter(model)
@@ -211,7 +210,7 @@ def refits():
     )
     mean = np.array([b.mean(axis=(0, 1)) for b in fits])
     variance = np.array([b.var(axis=(0, 1)) * (1 / effective_sample_size(b)) for b in fits])
-    variance += (found.posterior_sd**2 / found.ess).values.reshape(-1, 3)
+    variance += found.mean_mcse.values.reshape(-1, 3) ** 2
     z = (found.posterior_mean.values.reshape(-1, 3) - mean) / np.sqrt(variance)
     print(
         f"21 x 21 grid ({alone:.0%} reliable alone, {found.reliable.mean().item():.0%} after "

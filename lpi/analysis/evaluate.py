@@ -116,10 +116,11 @@ class Evaluator:
         if self.pool is None or self.pool.attempts >= self.max_refits:
             return False
         before, self.pool.is_growing = len(self.pool.fits), True
+        judged = MOMENTS if {*MOMENTS, *ERRORS} & set(wanted) else ()
         waiting = np.flatnonzero(self.valid(points) & ~self.pool.was_tried(points))
         some, sizes = waiting, np.zeros(row_count(points))
         while len(some) and self.pool.attempts < self.max_refits:
-            found = self.posterior.evaluate(take(points, some), {*MOMENTS, *ERRORS} & set(wanted))
+            found = self.posterior.evaluate(take(points, some), judged)
             sizes[some], failing = np.nan_to_num(found["ess"]), some[~found["reliable"]]
             done = some[found["reliable"]]
             if len(failing):

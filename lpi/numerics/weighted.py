@@ -81,20 +81,22 @@ def moment_errors(
     """Standard errors of means and sds, from contiguous batches of draws."""
     mean, variance = (mean - table.centre) / table.scale, (sd / table.scale) ** 2
     batches = batch_slices(weights.shape[1])
-    mass = np.stack([weights[:, batch].sum(axis=1, keepdims=True) for batch in batches])
 
     def errors(block: slice) -> list[np.ndarray]:
         values, centre = table.values[:, block], mean[:, block]
-        first, second = (
-            np.stack([weights[:, batch] @ power[batch] for batch in batches])
-            for power in (values, values**2)
-        )
+        sums = np.stack([weights[:, batch] @ _powers(values[batch]) for batch in batches])
+        mass, first, second = np.split(sums, [1, 1 + values.shape[1]], axis=-1)
         first -= mass * centre
         second -= 2 * centre * first + mass * (centre**2 + variance[:, block])
         return [np.sqrt(np.sum(x**2, axis=0) * BATCHES / (BATCHES - 1)) for x in (first, second)]
 
     first, second = by_blocks(errors, table.values.shape)
     return table.scale * first, table.scale * second / (2 * np.sqrt(np.maximum(variance, 1e-300)))
+
+
+def _powers(values: np.ndarray) -> np.ndarray:
+    """Side by side, so that the weights are read once."""
+    return np.concatenate([np.ones((len(values), 1)), values, values**2], axis=1)
 
 
 def intervals(weights: np.ndarray, values: np.ndarray, exact: bool = False) -> np.ndarray:

@@ -132,12 +132,12 @@ def test_plots_show_their_results(eight_schools):
 
     swept = lpi.sweep(eight_schools, {"mu.loc": [0, 1, 40], "mu.scale": [4, 5]})
     assert "unreliable" in draw(plot.sweep, swept, quantity="mu").get_legend_handles_labels()[1]
-    assert draw(plot.sweep, swept, **{"mu.scale": 5}).lines[1].get_xdata() == [40]
+    (marks,) = draw(plot.sweep, swept, variable="prior_kl", **{"mu.scale": 5}).collections
+    assert [segment[0, 0] for segment in marks.get_segments()] == [40]
     assert draw(plot.tipping_point, lpi.tipping_point(eight_schools, "mu", 3)).lines[
         -1
     ].get_ydata() == pytest.approx(3, abs=0.02)
-    assert (
-        draw(plot.case_influence, lpi.case_influence(eight_schools)).texts[0].get_text() == "y[6]"
-    )
+    named = draw(plot.case_influence, lpi.case_influence(eight_schools)).texts
+    assert max(named, key=lambda text: text.xy[1]).get_text() == "y[6]"
     curve = lpi.information.rate_distortion([0.5, 0.5], 1 - np.eye(2), slope=[0, 1, 30])
     assert draw(plot.rate_distortion, curve).lines[0].get_ydata()[0] == pytest.approx(np.log(2))
