@@ -255,7 +255,7 @@ def case_influence(result: Any, ax: "Axes | None" = None) -> "Axes":
         side, offset = (("right", (-4, 2)), ("center", (0, 6)), ("left", (4, -8)))[place]
         label = _text(result.labels[index])
         ax.annotate(label, (index, values[index]), offset, textcoords="offset points", ha=side)
-    ax.margins(0.08)
+    ax.margins(0.12, 0.08)
     return _finish(ax, "observation", "posterior variance of its log-likelihood")
 
 

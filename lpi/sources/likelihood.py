@@ -9,13 +9,10 @@ from lpi.errors import InputError, listing
 from lpi.families.hyperparameters import Values, entry_labels
 from lpi.families.sample import Draws, merge_chains
 from lpi.numerics.precision import widen
+from lpi.numerics.widening import evaluate_widened
 from lpi.problem import Observations
 from lpi.sources.fit import Fit
-from lpi.sources.program import (
-    Key,
-    Program,
-    TracedSite,
-)
+from lpi.sources.program import Key, Program, TracedSite
 
 
 def observed_sites(program: Program) -> list[TracedSite]:
@@ -41,9 +38,8 @@ def observations(program: Program, draws: Draws, fit: Fit) -> Observations:
 
     def terms(site: TracedSite, draw: Values) -> Any:
         keys: list[Key] = [(site.name, part) for part in ("pointwise", "scale")]
-        return jnp.ravel(
-            math.prod(program.evaluate([key for key in keys if program.has(key)], draw))
-        )
+        keys = [key for key in keys if program.has(key)]
+        return jnp.ravel(math.prod(program.evaluate(keys, draw, interpreter=evaluate_widened)))
 
     labels = [label for site in sites for label in entry_labels(site.name, site.elements)]
     read = merge_chains({name: draws[name] for name in needed})

@@ -95,6 +95,8 @@ class ModelProblem(Problem):
         return observations(self.program, self.posterior.draws, self.fit)
 
     def predictand(self, site: str, args: Any, kwargs: Any) -> Predictand:
+        if args is not None or kwargs is not None:
+            check_unchanged(self.fit)  # the model is about to be read again
         return SitePredictand(self.program, self.varying, self.posterior.draws, site, args, kwargs)
 
     def _describe_constants(self, variable: Collection[str]) -> None:

@@ -149,7 +149,11 @@ class Program:
         return [name for (name, _), is_used in zip(self.inputs, used, strict=True) if is_used]
 
     def evaluate(
-        self, keys: Sequence[Key], latents: Values, values: Mapping[str, Any] = MappingProxyType({})
+        self,
+        keys: Sequence[Key],
+        latents: Values,
+        values: Mapping[str, Any] = MappingProxyType({}),
+        interpreter: Callable[..., list[Any]] = jax.core.eval_jaxpr,
     ) -> list[Any]:
         """The outputs at one draw. `values` may hold other values for the arguments."""
         traced = tuple(key for key in keys if key not in self.constants)
@@ -159,7 +163,7 @@ class Program:
         def run(moved: Values) -> list[Any]:
             given = latents | self.arguments | moved
             inputs = [jnp.asarray(given[name]).astype(shape.dtype) for name, shape in wanted]
-            return [widen(x) for x in jax.core.eval_jaxpr(jaxpr, self.closed.consts, *inputs)]
+            return [widen(x) for x in interpreter(jaxpr, self.closed.consts, *inputs)]
 
         moved = {
             n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values

@@ -5,7 +5,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import sample
+from numpyro import factor, sample
 from numpyro.infer import NUTS
 from scipy import optimize, special, stats
 from sklearn.datasets import load_breast_cancer
@@ -266,6 +266,22 @@ def test_case_influence_without_holding_the_log_likelihoods():
     )
     assert_within(found.curvature, variance * np.sum((y - y.mean()) ** 2), found.mcse)
     assert found.pointwise.argmax() == found.direction.argmax() == 20_000
+
+
+@pytest.mark.parametrize("as_factor", [False, True])
+def test_case_influence_of_large_counts_is_not_float32_noise(as_factor):
+    rng = np.random.default_rng(1)
+    y = rng.binomial(10**6, 0.3, 50)
+    draws = rng.normal(special.logit(y.mean() / 1e6), (5e7 * 0.21) ** -0.5, 1000).astype("f4")
+
+    def model():
+        counts = dist.Binomial(10**6, logits=sample("m", dist.Normal()))
+        factor("y", counts.log_prob(y)) if as_factor else sample("y", counts, obs=y)
+
+    problem = lpi.from_draws({"m": draws}, model)
+    exact = stats.binom.logpmf(y, 10**6, special.expit(draws.astype(float))[:, None])
+    assert_allclose(lpi.case_influence(problem).pointwise, exact.var(axis=0, ddof=1), rtol=1e-5)
+    assert_allclose(lpi.to_arviz(problem).log_likelihood["y"][0], exact, atol=1e-6)
 
 
 STATISTICS = {

@@ -345,6 +345,8 @@ def test_a_model_that_changed_after_its_fit():
         lpi.from_numpyro(mcmc)
     with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
         lpi.sweep(problem, {"mu.loc": [20]}, max_refits=1)
+    with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
+        lpi.influence(problem, predictive="y", predictive_kwargs={})
     mcmc.warmup(jax.random.key(0), collect_warmup=True)
     with pytest.raises(lpi.InputError, match="only been warmed up"):
         lpi.influence(mcmc)
