@@ -15,6 +15,7 @@ from numpyro.distributions import constraints
 from lpi.analysis.local import Influence, Metric, of_matrix
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Layout, Values
+from lpi.families.repair import bounded_log_prob
 from lpi.families.sample import Draws
 from lpi.numerics import batching
 from lpi.numerics.batching import Mapped, row_count, take
@@ -153,24 +154,21 @@ class Prediction:
             return self.predictand.distribution(*one[1:])
 
         outcomes, shares, noise_factor = self._outcomes(member, parameters, key)
-        log_density = batching.each(lambda one: member(one).log_prob(outcomes), parameters).T
+        log_density = batching.each(lambda x: bounded_log_prob(member(x), outcomes), parameters).T
         log_density = jnp.where(jnp.isnan(log_density), -jnp.inf, log_density)
         top = jnp.maximum(log_density.max(axis=1, keepdims=True), -1e300)
         density = jnp.exp(log_density - top)
         typical = density.mean(axis=1)
-        if shares is None:
-            shares = typical * jnp.exp(top[:, 0])
+        shares = jnp.where(noise_factor > 0, shares, typical * jnp.exp(top[:, 0]))
         sums = jnp.einsum("mbs,pbsf->pmbf", density.reshape(len(density), BLOCKS, -1), features)
         mass, moved = sums[..., 0], sums[..., 1:]
-        ratio = mass.sum(axis=-1) / jnp.maximum(typical, 1e-300)
-        chance = shares * ratio
-        chance /= chance.sum(axis=-1, keepdims=True)
+        # The predictive is estimated from the same draws, so it too loses each block in turn.
+        chances = jnp.einsum("jb,pmb->pjm", _KEPT, mass) * shares / jnp.maximum(typical, 1e-300)
+        chances /= chances.sum(axis=-1, keepdims=True)
+        chance = chances[:, 0]
 
         pairs = jnp.maximum(jnp.einsum("jab,pma,pmb->pjm", _PAIRS, mass, mass), 1e-290)
-        partners = (
-            jnp.einsum("jab,pmbk->pjmak", _PAIRS, moved)
-            * (chance[:, None] / pairs)[..., None, None]
-        )
+        partners = jnp.einsum("jab,pmbk->pjmak", _PAIRS, moved) * (chances / pairs)[..., None, None]
         matrices = jnp.einsum("pmai,pjmak->pjik", moved, partners)
         terms = jnp.einsum("pmak,pmak->pm", moved, partners[:, 0])
         traces = terms / jnp.maximum(chance, 1e-300)
@@ -182,7 +180,7 @@ class Prediction:
         )
         return Estimate(matrices, noise, _divergence(chance, mass, features[..., 0].sum(axis=-1)))
 
-    def _outcomes(self, member: Any, parameters: Any, key: Any) -> tuple[Any, Any, float]:
+    def _outcomes(self, member: Any, parameters: Any, key: Any) -> tuple[Any, Any, Any]:
         """Values of ỹ, the share of the predictive that each stands for, and how noisy that is."""
         example = member(take(parameters, 0))
         support = example.support
@@ -190,7 +188,7 @@ class Prediction:
         if isinstance(support, constraints.integer_interval):
             ends = support.lower_bound, support.upper_bound
         if all(isinstance(end, int) for end in ends) and ends[1] - ends[0] < _MOST_ENUMERATED:  # type: ignore[operator]
-            return jnp.arange(ends[0], ends[1] + 1), None, 0.0  # type: ignore[operator]
+            return jnp.arange(ends[0], ends[1] + 1), 0.0, 0.0  # type: ignore[operator]
         first, second = jax.random.split(key)
         sources = take(parameters, np.arange(self.candidates) * self.count // self.candidates)
         drawn = jax.vmap(lambda one, k: member(one).sample(k))(
@@ -203,7 +201,12 @@ class Prediction:
         levels = (1 - np.cos(np.linspace(0, np.pi, self.outcomes + 1))) / 2
         edges = np.unique(np.round(levels * self.candidates).astype(int))
         picks = jax.random.randint(second, (len(edges) - 1,), edges[:-1], edges[1:])
-        return jnp.sort(drawn)[picks], np.diff(edges) / self.candidates, 1 / 6
+        values, noise = jnp.sort(drawn)[picks], 1 / 6
+        if support.is_discrete:  # small counts are enumerated, since a rare one may matter most
+            is_small = (drawn.min() >= 0) & (drawn.max() < len(picks) // 2)
+            values = jnp.where(is_small, jnp.arange(len(picks)), values)
+            noise = jnp.where(is_small, 0.0, noise)  # type: ignore[assignment]
+        return values, np.diff(edges) / self.candidates, noise
 
 
 def _divergence(chance: Any, mass: Any, block_weights: Any) -> Any:

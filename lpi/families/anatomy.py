@@ -125,6 +125,10 @@ def constraint_bounds(constraint: Any) -> tuple[Any, Any]:
     return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
 
 
+def is_whole_line(lower: Any, upper: Any) -> bool:
+    return isinstance(lower, float) and isinstance(upper, float) and -lower == upper == np.inf
+
+
 def _carry(end: Any, steps: list[Any]) -> Any:
     """A bound sent through transforms, with no NaN derivative where it is infinite."""
     end = jnp.asarray(end, float)

@@ -10,8 +10,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 from numpyro.distributions import conjugate, constraints
 
-from lpi.families.anatomy import bounds, parts, peel, within_bounds
+from lpi.families.anatomy import bounds, is_whole_line, parts, peel, within_bounds
 from lpi.families.recipe import describe
+from lpi.families.validation import bounds_enforced, runs_users_code
 from lpi.numerics.patching import patched
 from lpi.numerics.special import log_beta
 
@@ -109,7 +110,7 @@ class Mixture(dist.MixtureGeneral):
         super().__init__(mixing_distribution, component_distributions, support=support)
 
     def component_log_probs(self, value: Any) -> jax.Array:
-        each = [_bounded_log_prob(part, value) for part in self.component_distributions]
+        each = [bounded_log_prob(part, value) for part in self.component_distributions]
         weights = jax.nn.log_softmax(self.mixing_distribution.logits)
         return weights + jnp.stack(jnp.broadcast_arrays(*each), axis=-1)
 
@@ -176,20 +177,21 @@ def log_prob(distribution: Any, value: Any) -> jax.Array:
         value = jnp.where(keep, value, _interior(core, value))
     # One patch reaches the beta-binomial and negative binomial, however they are nested.
     with patched(conjugate, "betaln", lambda a, b: log_beta(1.0 * a, 1.0 * b)):
-        each = _bounded_log_prob(core, value)
+        each = bounded_log_prob(core, value)
     each = jnp.ravel(each if mask is True else jnp.where(mask, each, 0.0))
     # XLA adds a few terms six times as fast as it reduces so short an axis.
     return sum(each[1:], each[0]) if 1 < len(each) <= _MOST_UNROLLED else jnp.sum(each)
 
 
-def _bounded_log_prob(distribution: Any, value: Any) -> jax.Array:
-    lower, upper = bounds(distribution)
-    if isinstance(lower, float) and isinstance(upper, float) and -lower == upper == np.inf:
-        return distribution.log_prob(value)
-    inside = within_bounds(distribution, jnp.asarray(value))
-    keep = inside.reshape(inside.shape + (1,) * distribution.event_dim)
-    safe = jnp.where(keep, value, _interior(distribution, value))
-    return jnp.where(inside, distribution.log_prob(safe), -jnp.inf)
+def bounded_log_prob(distribution: Any, value: Any) -> jax.Array:
+    """The log density of each event."""
+    with bounds_enforced(runs_users_code(distribution)):
+        if is_whole_line(*bounds(distribution)):
+            return distribution.log_prob(value)
+        inside = within_bounds(distribution, jnp.asarray(value))
+        keep = inside.reshape(inside.shape + (1,) * distribution.event_dim)
+        safe = jnp.where(keep, value, _interior(distribution, value))
+        return jnp.where(inside, distribution.log_prob(safe), -jnp.inf)
 
 
 def _interior(distribution: Any, like: Any) -> jax.Array:

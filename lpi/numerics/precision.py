@@ -14,7 +14,10 @@ from lpi.numerics.patching import patched
 
 @contextmanager
 def precision(x64: bool, validate: bool = False) -> Iterator[None]:
-    """NumPyro's validation is off unless asked for: it gives an off-support value a zero score."""
+    """NumPyro's validation gives an off-support value a zero score, so it is turned off.
+
+    `validate` leaves it as the user has it, for running their model as their sampler did.
+    """
     checks = nullcontext() if validate else validation_enabled(False)
     with jax.enable_x64(x64), checks, _fresh_conversions():
         yield

@@ -41,7 +41,7 @@ def draw_enumerated(model: Model, draws: Draws, missing: Collection[str]) -> Dra
     latents = survey(model, centred=False)
     given = merge_chains({name: draws[name] for name in latents if name in draws})
     function = handlers.block(model.function, hide_fn=lambda site: site["type"] == "deterministic")
-    with precision(model.x64):
+    with precision(model.x64, validate=True):
         try:
             predictive = Predictive(
                 function, given, infer_discrete=True, return_sites=list(missing)

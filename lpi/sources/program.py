@@ -18,6 +18,7 @@ from lpi.errors import InputError
 from lpi.families.anatomy import element_constraint, is_built_in, peel
 from lpi.families.hyperparameters import Values
 from lpi.families.recipe import Recipe, Unreadable, describe
+from lpi.families.validation import bounds_enforced
 from lpi.numerics.patching import patched
 from lpi.numerics.precision import precision, widen
 from lpi.sources.fit import Model
@@ -55,7 +56,7 @@ def reparam_replaced(process: Callable[[Any, Any], None]) -> AbstractContextMana
 @contextmanager
 def _tracing(model: Model, centred: bool) -> Iterator[None]:
     undo = reparam_replaced(lambda handler, message: None) if centred else nullcontext()
-    with precision(model.x64), undo:
+    with precision(model.x64), bounds_enforced(), undo:
         yield
 
 

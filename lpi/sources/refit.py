@@ -79,7 +79,7 @@ class Refitter:
         self.fit, self.program, self.sites, self.bounds = fit, program, sites, bounds
         self.draws = draws
         chains, self._count = next(iter(draws.values())).shape[:2]
-        self._chains = Chains(self._chain, chains, fit.model.x64)
+        self._chains = Chains(self._chain, chains, fit.model.x64, validate=True)
 
     @cached_property
     def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:

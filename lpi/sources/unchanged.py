@@ -34,7 +34,7 @@ def check_unchanged(fit: Fit) -> None:
 
     if set(survey(model, centred=False)) != set(position):  # some were summed out
         return
-    with precision(model.x64):
+    with precision(model.x64, validate=True):
         run = jit(energy, optimise=False)
         found = np.array([run(seed, x) for seed, x in enumerate(_NUDGES)])
     # The nudges show what rounding does to an ill-conditioned model, and chance to a random one.

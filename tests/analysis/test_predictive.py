@@ -54,6 +54,19 @@ def test_example_3(as_counts):
     check(lpi.influence(problem, predictive="y").predictive, 0.04001445)
 
 
+def test_rare_counts_at_each_of_many_rows():
+    exposure = np.full(2000, 1e-4)
+
+    def model():
+        sample("y", dist.Poisson(sample("r", dist.Gamma(3, 2)) * exposure), obs=np.zeros(2000, int))
+
+    problem = lpi.from_draws({"r": rng.gamma(3, 1 / 2.2, 2000)}, model, hyper=["r.rate"])
+    found = lpi.influence(problem, predictive="y").predictive
+    # The variance of the negative binomial's score in the rate, over the prior's information.
+    exact = 3 * 1e-4 / (2.2**2 * 2.2001) / (3 / 4)
+    assert_within(found.pointwise, exact, found.pointwise_mcse)
+
+
 def regression(x, y=None, scale=0.5):
     b = sample("b", dist.Normal(0, scale).expand([2]))
     with plate("rows", len(x)):
