@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import factor, sample
+from numpyro.infer import NUTS
 from scipy import stats
 
 import lpi
@@ -57,7 +58,8 @@ def test_a_refit():
         theta = sample("theta", dist.Normal(9, 1))
         factor("step", jnp.logaddexp(dist.Uniform(0, 1).log_prob(theta), np.log(0.2)))
 
-    found = lpi.sweep(fit(stepped, draws=4000), {"theta.loc": [0]}, max_refits=1).squeeze()
+    mcmc = fit(None, draws=4000, kernel=NUTS(stepped, target_accept_prob=0.6))
+    found = lpi.sweep(mcmc, {"theta.loc": [0]}, max_refits=1).squeeze()
     exact = -np.diff(stats.norm.pdf([0, 1])) / (0.2 + np.diff(stats.norm.cdf([0, 1])))
     assert_within(found.posterior_mean.item(), exact.item(), found.mean_mcse.item())
 

@@ -118,24 +118,34 @@ class Grid(NamedTuple):
 
     def _axis(self, bounds: Any, centre: Any, scale: Any) -> tuple[Any, Any, Any]:
         t, step = np.linspace(-_REACH, _REACH, self.size, retstep=True)
-        between = centre + scale * _warp(np.append(t, t[-1] + step) - step / 2)
         lower, upper = bounds
         if self.discrete:
-            # Single integers as far out as the nodes go round, and groups of them beyond.
-            steps = np.arange(self.size + 1) - self.size / 2
-            edges = jnp.ceil(
-                centre + np.sign(steps) * jnp.maximum(np.abs(steps), jnp.abs(between - centre))
-            )
-            edges = jnp.where(upper - lower < self.size, lower + np.arange(self.size + 1), edges)
-            edges = jnp.clip(edges, lower, upper + 1)
-            x = jnp.clip(jnp.floor((edges[:-1] + edges[1:] - 1) / 2 + 0.25), lower, upper)
+            edges = self._integer_edges(lower, upper, centre, scale)
+            x = jnp.clip(jnp.floor((edges[:-1] + edges[1:] - 1) / 2), lower, upper)
             return x, jnp.log(jnp.diff(edges)), edges
+        between = centre + scale * _warp(np.append(t, t[-1] + step) - step / 2)
         x, log_jacobian = constrain(centre + scale * _warp(t), lower, upper)
         log_weights = log_jacobian + jnp.log(scale * step * np.cosh(np.sinh(t)) * np.cosh(t))
         limit = jnp.finfo(x.dtype).max ** 0.25
         inside = (x - lower > 1 / limit) & (upper - x > 1 / limit) & (jnp.abs(x) < limit)
         safe = jnp.where(inside, x, constrain(centre, lower, upper)[0])
         return safe, jnp.where(inside, log_weights, -jnp.inf), constrain(between, lower, upper)[0]
+
+    def _integer_edges(self, lower: Any, upper: Any, centre: Any, scale: Any) -> Any:
+        """Single integers, then groups of odd sizes, which have an integer in their middle.
+
+        They spread from the centre, or from the lower bound if the mass reaches it.
+        """
+        index, is_low = np.arange(self.size + 1), centre - lower < 3 * scale
+        steps = jnp.where(is_low, index, index - self.size / 2)
+        u = index / self.size
+        from_low = jnp.expm1(u * jnp.log(100 * scale) + 20 * u**30)  # the last few are for a tail
+        reach = jnp.where(is_low, from_low, scale * _warp(_REACH * np.abs(2 * u - 1)))
+        extra = 2 * jnp.sign(steps) * jnp.floor(jnp.maximum(reach - jnp.abs(steps), 0) / 2)
+        edges = jnp.ceil(jnp.where(is_low, lower, centre) + steps) + extra
+        return jnp.clip(
+            jnp.where(upper - lower < self.size, lower + index, edges), lower, upper + 1
+        )
 
 
 def first_frame(bounds: Any) -> Frame:

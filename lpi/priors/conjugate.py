@@ -44,8 +44,8 @@ class Conjugate(NumericalPrior):
         ):
             raise InputError(
                 f"The conjugate prior with mean {mean} and sample_size {sample_size} does not "
-                "integrate. The sample size must be positive, and the mean inside the range of "
-                "the sufficient statistic."
+                "integrate, or is too skewed for quadrature. The sample size must be positive, and "
+                "the mean inside the range of the sufficient statistic."
             )
         super().__init__(space, found)
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from numpyro.distributions import Distribution
 
 from lpi.errors import InputError
+from lpi.numerics.fixed_rule import constrain
 from lpi.priors import outcomes
 from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise
 from lpi.priors.outcomes import Likelihood
@@ -25,6 +26,12 @@ class FromLikelihood(NumericalPrior):
         if is_traced(found):
             log_normaliser = jnp.where(self.proper, found.log_normaliser, 0.0)
         else:
+            if not self.proper and found.is_undefined:
+                raise InputError(
+                    "This prior's density is zero or cannot be computed on part of the support. "
+                    "The likelihood must be valid there and depend on the parameter, and its "
+                    "outcomes must have no distant modes. Narrow the support."
+                )
             self.proper = bool(self.proper)
             log_normaliser = found.log_normaliser if self.proper else 0.0
         super().__init__(space, found._replace(log_normaliser=log_normaliser))
@@ -53,7 +60,13 @@ class Jeffreys(FromLikelihood):
         space = Space.of(support)
         if space.discrete:
             raise InputError("Jeffreys' prior needs a real parameter. For integers use reference.")
-        super().__init__(likelihood, space, solve(_normalise, (likelihood, space)))
+        found, moves = solve(_normalise, (likelihood, space))
+        if not is_traced(moves) and moves:
+            raise InputError(
+                "The likelihood's support moves with the parameter, so it has no Fisher "
+                "information and no Jeffreys prior. max_data_information needs none."
+            )
+        super().__init__(likelihood, space, found)
 
     def log_kernel(self, value: Any) -> Any:
         return _log_kernel(self.likelihood, value)
@@ -62,11 +75,14 @@ class Jeffreys(FromLikelihood):
 def _log_kernel(likelihood: Likelihood, theta: Any) -> Any:
     matrix = outcomes.fisher(likelihood, theta)
     rest = matrix[1, 1] - matrix[0, 1] * (matrix[0, 1] / matrix[0, 0]) if len(matrix) > 1 else 1.0
-    return (jnp.log(matrix[0, 0]) + jnp.log(rest)) / 2
+    moves = outcomes.support_moves(likelihood, jnp.asarray(theta, float))
+    return jnp.where(moves, jnp.nan, (jnp.log(matrix[0, 0]) + jnp.log(rest)) / 2)
 
 
-def _normalise(likelihood: Likelihood, space: Space) -> Normalised:
-    return normalise(space, lambda theta: _log_kernel(likelihood, theta), moves=False)
+def _normalise(likelihood: Likelihood, space: Space) -> tuple[Normalised, Any]:
+    found = normalise(space, lambda theta: _log_kernel(likelihood, theta), moves=False)
+    centre = constrain(found.frame.centre, *found.frame.bounds.T)[0]
+    return found, outcomes.support_moves(likelihood, space.value(centre))
 
 
 def jeffreys(likelihood: Likelihood, support: Any) -> Distribution:

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, constraints
 from lpi.errors import InputError
 from lpi.families.anatomy import constraint_bounds, element_constraint
 from lpi.numerics.fixed_rule import Frame, Grid
+from lpi.priors.solving import is_traced, solve
 from lpi.priors.supports import Box
 
 _NODES = {1: 2049, 2: 193}
@@ -76,6 +77,7 @@ class Space(NamedTuple):
 class Normalised(NamedTuple):
     log_normaliser: Any  # NaN where the density does not integrate, or the rule did not converge
     frame: Frame
+    is_undefined: Any  # whether the kernel fails close to the frame's centre
 
 
 def normalise(
@@ -98,9 +100,16 @@ def normalise(
         nodes, log_weights = rule.alive(log_mass)
         total = jax.nn.logsumexp(jax.vmap(log_density)(nodes) + log_weights)
     tolerance = 1e-5 if total.dtype == np.float64 and not space.discrete else 1e-3
-    return Normalised(
-        jnp.where(grid.error(still, frame, log_mass) < tolerance, total, jnp.nan), frame
-    )
+    total = jnp.where(grid.error(still, frame, log_mass) < tolerance, total, jnp.nan)
+    is_near = jnp.abs(rule.offsets).max(axis=1) < 3
+    is_moderate = (jnp.abs(frame.centre + frame.scale * rule.offsets) < 8).all(axis=1)
+    fails = jnp.isneginf(log_mass) & jnp.isfinite(rule.log_weights)
+    return Normalised(total, frame, jnp.any(fails & is_near & is_moderate))
+
+
+def _call(method: Any, settings: Any, _: Any, prior: Any, *inputs: Any) -> Any:
+    """The unused argument shows `solve` the prior's functions, which may hold traced values."""
+    return method(prior, *settings, *inputs)
 
 
 class NumericalPrior(Distribution):
@@ -112,7 +121,7 @@ class NumericalPrior(Distribution):
     pytree_aux_fields: tuple[str, ...] = ("_space",)
 
     def __init__(self, space: Space, found: Normalised) -> None:
-        self._space, (self.log_normaliser, self._frame) = space, found
+        self._space, self.log_normaliser, self._frame = space, found.log_normaliser, found.frame
         super().__init__((), space.shape, validate_args=False)
 
     def log_kernel(self, value: Any) -> Any:
@@ -135,6 +144,11 @@ class NumericalPrior(Distribution):
         return jnp.arange(int(lower), int(upper) + 1)
 
     def log_prob(self, value: Any) -> jax.Array:
+        return self._run(
+            NumericalPrior._log_prob, (), value if is_traced(value) else np.asarray(value)
+        )
+
+    def _log_prob(self, value: Any) -> jax.Array:
         value = jnp.asarray(value, int if self._space.discrete else float)
         flat = value.reshape(-1, *self.event_shape)
         lower, upper = np.transpose(self._space.bounds)
@@ -144,7 +158,7 @@ class NumericalPrior(Distribution):
 
     def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         """A cell of the rule by its mass, then a place within it."""
-        rule, weights = self._weighted()
+        rule, weights = self._run(NumericalPrior._weighted, ())
         space, (first, second) = self._space, jax.random.split(key)
         node = jax.random.choice(first, len(weights), sample_shape, p=weights)
         cells = jnp.stack(jnp.unravel_index(node, (space.grid.size,) * len(space.bounds)), axis=-1)
@@ -155,6 +169,9 @@ class NumericalPrior(Distribution):
         )
 
     def expectation(self, function: Callable[[Any], Any]) -> jax.Array:
+        return self._run(NumericalPrior._expectation, (function,))
+
+    def _expectation(self, function: Callable[[Any], Any]) -> jax.Array:
         rule, weights = self._weighted()
         safe = jnp.where(weights[:, None] > 0, rule.x, rule.x[jnp.argmax(weights)])
         values = jax.vmap(lambda x: jnp.asarray(function(self._space.value(x)), float))(safe)
@@ -174,6 +191,13 @@ class NumericalPrior(Distribution):
     def variance(self) -> jax.Array:
         mean = self.mean
         return self.expectation(lambda value: (value - mean) ** 2)
+
+    def _run(self, method: Any, settings: tuple[Any, ...], *inputs: Any) -> Any:
+        """In float64 if nothing is traced: a narrow prior's kernel cancels too much for float32."""
+        functions = tuple(getattr(self, name) for name in self.pytree_aux_fields)
+        found = solve(_call, (method, settings, functions), self, *inputs)
+        with np.errstate(over="ignore"):  # the outermost nodes, which have no mass
+            return jax.tree.map(jnp.asarray, found)
 
     def _weighted(self) -> tuple[Any, Any]:
         grid = self._space.grid

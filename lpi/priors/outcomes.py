@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution
 
 from lpi.errors import InputError
 from lpi.families import closed_form
-from lpi.families.anatomy import is_built_in, peel
+from lpi.families.anatomy import blend, edges, is_built_in, peel
 from lpi.families.charts import chart
 from lpi.families.elementwise import Table, tabulate
 from lpi.families.repair import log_prob
@@ -40,6 +40,11 @@ def fisher(likelihood: Likelihood, theta: Any) -> jax.Array:
         return (scores.T * weights) @ scores
 
     return jnp.tensordot(counts, jax.vmap(one)(rows, jacobians), 1)
+
+
+def support_moves(likelihood: Likelihood, theta: Any) -> jax.Array:
+    """If so, the score does not have mean zero, and there is no Fisher information."""
+    return jnp.any(jax.grad(lambda t: blend(edges(checked(likelihood(t)))))(theta) != 0)
 
 
 def entropy(likelihood: Likelihood, theta: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """The member of a family that meets elicited quantiles."""
 
 import inspect
+import itertools
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -12,14 +13,17 @@ from numpyro.distributions import Distribution, biject_to, constraints
 from scipy.special import ndtri
 
 from lpi.errors import InputError
-from lpi.families.anatomy import bounds
+from lpi.families.anatomy import bounds, within_bounds
 from lpi.numerics.fixed_rule import constrain
-from lpi.numerics.newton import implicit, least_squares, minimise, squares
+from lpi.numerics.newton import implicit, minimise, squares
 from lpi.priors.solving import as_floats, is_traced, solve
 
 Fixed = tuple[tuple[str, float], ...]
 
 _PROBES = np.array([-1.5, -0.7, 0.0, 0.7, 1.5])
+_POWERS = np.array(list(itertools.product((-1.0, 0.0, 1.0), (-2.0, -1.0, 0.0, 1.0))))
+_SATURATED = 1e-12
+_FAR = -ndtri(_SATURATED)
 
 
 def from_quantiles(
@@ -99,7 +103,7 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
         raise InputError(
             f"{family.__name__} has arguments that are not free real numbers. Fix them by keyword."
         )
-    example = family(**dict.fromkeys(free, 0.5), **dict(fixed), validate_args=False)
+    example = family(**dict.fromkeys(free, 1e-30), **dict(fixed), validate_args=False)
     if example.is_discrete or family.cdf is Distribution.cdf:
         raise InputError(
             f"from_quantiles needs a continuous family with a cdf; {family.__name__} is not one."
@@ -108,6 +112,8 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
     u = biject_to(example.support).inv(still)
     spread = (u[-1] - u[0]) / (goal[-1] - goal[0]) if len(levels) > 1 else jnp.ones(())
     middle = u.mean() - spread * goal.mean()
+
+    still_scale = spread * jnp.exp(constrain(u, lower, upper)[1])
 
     def arguments(x: Any) -> dict[str, Any]:
         # A real argument is a location, and is measured from the answers in their own units.
@@ -127,10 +133,25 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
 
     def residuals(x: Any, answers: Any = still) -> Any:
         """On the probit scale. The density carries the derivative in the answers."""
-        below = member(x).cdf(still) + jnp.exp(member(x).log_prob(still)) * (answers - still)
-        return jax.scipy.special.ndtri(below) - goal
+        log_density = member(x).log_prob(still)
+        below = member(x).cdf(still) + jnp.exp(log_density) * (answers - still)
+        # Where the cdf has saturated, the density still shows the way back.
+        is_clear = (below > _SATURATED) & (below < 1 - _SATURATED)
+        far = _FAR + jnp.arcsinh(jnp.abs(log_density + jnp.log(still_scale) + _FAR**2 / 2)) / _FAR
+        probit = jax.scipy.special.ndtri(jnp.where(is_clear, below, 0.5))
+        return jnp.where(is_clear, probit, jnp.sign(below - 0.5) * far) - goal
 
-    x, _ = minimise(least_squares(density_gaps), jnp.zeros(len(free)), tolerance=1e-4, most=300)
+    def badness(x: Any) -> Any:
+        is_inside = within_bounds(member(x), still).all()
+        return jnp.where(
+            is_inside, jnp.nan_to_num(jnp.sum(density_gaps(x) ** 2), nan=np.inf), np.inf
+        )
+
+    # Shapes, scales and rates are near powers of the answers' centre and spread.
+    guesses = jnp.append(_POWERS @ jnp.stack([middle, jnp.log(spread)]), u[0] - spread / 4)
+    axes = (jnp.zeros(1) if kind is constraints.real else guesses for kind in kinds)
+    starts = jnp.stack(jnp.meshgrid(*axes), axis=-1).reshape(-1, len(free))
+    x = starts[jnp.argmin(jax.vmap(badness)(starts))]
     x, converged = minimise(lambda y: squares(*_with_slopes(residuals, y)), x, tolerance=1e-20)
     gaps, slopes = _with_slopes(lambda y: residuals(y, quantiles), x)
     _, gradient, curvature = squares(gaps, slopes)
@@ -139,6 +160,8 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
     misfit = jax.scipy.special.ndtr(jax.lax.stop_gradient(gaps) + goal) - np.array(levels)
     # A best fit that meets no quantile must at least be a minimum.
     is_sound = jnp.all(jnp.diff(still) > 0) & (converged | (len(levels) == len(free)))
+    # Far enough into a tail, any probability is within the tolerance.
+    is_sound &= ~jnp.any((jnp.abs(gaps) > 0.01) & (jnp.abs(misfit) < 1e-5))
     return arguments(implicit(x, gradient, curvature)), jnp.where(is_sound, misfit, jnp.nan)
 
 

@@ -95,6 +95,13 @@ def test_improper_jeffreys(likelihood, support, x, gap):
         lpi.information.mutual_information(prior, likelihood)
 
 
+def test_jeffreys_for_overdispersed_counts():
+    prior = priors.jeffreys(lambda m: dist.Geometric(1 / (1 + m)), constraints.interval(0, 1e5))
+    means = np.geomspace(0.01, 9e4, 300)
+    exact = -np.log(means * (1 + means)) / 2 - np.log(2 * np.arcsinh(1e5**0.5))
+    assert_allclose(log_prob(prior, means), exact, atol=2e-4)
+
+
 DIE = optimize.brentq(
     lambda eta: special.softmax(eta * np.arange(1, 7)) @ np.arange(1, 7) - 4.5, 0, 1
 )
@@ -177,6 +184,9 @@ def test_maximal_data_information():
         (dist.LogNormal, stats.lognorm(2, scale=1e-5), {}),
         (dist.InverseGamma, stats.invgamma(3, scale=50), {}),
         (dist.Weibull, stats.weibull_min(8, scale=300), {}),
+        (dist.Gamma, stats.gamma(400, scale=1e-4), {}),
+        (dist.Gumbel, stats.gumbel_r(900, 0.02), {}),
+        (dist.Pareto, stats.pareto(0.8, scale=0.01), {}),
         (dist.StudentT, stats.t(4, 3, 2), {"df": 4}),
     ],
 )
@@ -187,6 +197,24 @@ def test_from_quantiles(family, truth, fixed):
         )
     assert isinstance(prior, family)
     assert_allclose(log_prob(prior, truth.ppf(INSIDE)), truth.logpdf(truth.ppf(INSIDE)), atol=1e-6)
+
+
+@pytest.mark.parametrize("levels", [(0.05, 0.95), (1e-6, 0.999)])
+def test_elicitation_at_any_shape_and_scale(levels):
+    shapes, scales = np.exp(np.random.default_rng(0).uniform([-2, -9], [7, 9], (200, 2))).T
+    answers = stats.gamma.ppf(levels, shapes[:, None], scale=scales[:, None])
+
+    def shape(pair):
+        return priors.from_quantiles(dist.Gamma, dict(zip(levels, pair, strict=True))).concentration
+
+    assert_allclose(compiled(jax.vmap(shape))(answers), shapes, rtol=1e-6)
+
+
+def test_a_narrow_prior_in_float32():
+    prior = priors.conjugate(jnp.exp, 3.0, 1e7, REAL)
+    assert prior.variance == pytest.approx(special.polygamma(1, 3e7), rel=1e-4)
+    prior = priors.max_entropy(two_moments, [1000, 1e6 + 1], REAL)
+    assert prior.log_prob(1001.0) == pytest.approx(stats.norm.logpdf(1), abs=1e-5)
 
 
 def test_a_misfit_is_reported():
@@ -305,6 +333,8 @@ def test_reference():
         (lambda: priors.from_quantiles(dist.StudentT, {0.1: 1, 0.9: 5}), "3 free arguments"),
         (lambda: priors.reference(lambda m: dist.Normal(m), REAL), "bounds"),
         (lambda: priors.jeffreys(lambda p: p, UNIT), "to a distribution"),
+        (lambda: priors.jeffreys(lambda t: dist.Uniform(0, t), UNIT), "support moves"),
+        (lambda: priors.jeffreys(lambda t: dist.Normal(0 * t), UNIT), "depend on the parameter"),
     ],
 )
 def test_bad_input(make, message):
