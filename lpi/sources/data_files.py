@@ -80,10 +80,16 @@ def _column(column: Any, decimal: str, path: Path) -> np.ndarray:
         raise InputError(
             f"Column {column.name!r} of {path} is empty in data row {row}. Fill or drop that row."
         )
-    words = column.astype(str).str.strip().str.casefold()
+    words = column.astype(str).str.normalize("NFKC").str.split().str.join(" ").str.casefold()
     is_text = words.str.contains(r"^[^\W\d]").all() and not words.isin(["true", "false"]).all()
     if column.dtype.kind not in "biuf" and is_text and not any(map(is_number, words)):
-        return np.unique(words, return_inverse=True)[1]
+        levels, codes = np.unique(words, return_inverse=True)
+        if twins := [word for word in levels if word.endswith(".") and word[:-1] in levels]:
+            raise InputError(
+                f"Column {column.name!r} of {path} holds both {twins[0]!r} and {twins[0][:-1]!r}. "
+                "Spell each group one way."
+            )
+        return codes
     values = as_numeric(column, decimal, path).to_numpy()
     # An empty row turns whole numbers into floats, which could not index an array.
     return (

@@ -70,8 +70,8 @@ def from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = "
     dropped |= {
         i
         for i, dtype in enumerate(table.dtypes)
-        if dtype.kind not in "biuf" and not any(map(is_number, table.iloc[:, i]))
-    }  # remarks
+        if dtype.kind not in "biuf" and _is_remark(names[i], table.iloc[:, i], own)
+    }
     values = _as_matrix(table, names, dropped, decimal, where)
     if chain and (blank := table.iloc[:, chain[0]].isna().to_numpy()).any():
         raise InputError(f"Data row {blank.argmax() + 1} of {where} has no {names[chain[0]]}.")
@@ -102,6 +102,11 @@ def from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = "
         divergences=int(values[..., columns({"divergent__"})].sum()),
         log_prior={TOTAL: values[..., total[0]]} if total else {},
     )
+
+
+def _is_remark(name: str, column: Any, wanted: Collection[str]) -> bool:
+    stems = {name.casefold(), re.sub(r"([\[.]\d.*|\[.*)$", "", name.casefold())}
+    return not (stems & set(wanted) or name.endswith("]") or any(map(is_number, column)))
 
 
 def _as_matrix(

@@ -102,6 +102,12 @@ def test_cmdstan_chains_with_saved_warmup(tmp_path):
     assert found.divergences == 4
 
 
+def test_a_variable_written_as_text_is_not_taken_for_a_remark():
+    table = TABLE.assign(**{"beta[2]": "(1.5)"})
+    with pytest.raises(lpi.InputError, match="not a plain number"):
+        load(table, PRIOR)
+
+
 def tree(**groups):
     posterior = {
         "beta": (("term", "chain", "draw"), np.moveaxis(BETA, -1, 0)),
@@ -182,10 +188,13 @@ def test_data_files(tmp_path):
     late = "# wards\ny;group\n" + "1;Ward #1\n" * 50 + "0,5;Ward #2\n"
     (tmp_path / "data.csv").write_text(late)
     assert [value[-1] for value in read_data(tmp_path / "data.csv", model).values()] == [0.5, 1]
+    (tmp_path / "data.csv").write_text("y,group\n1,São  Luís\n2,Sa\u0303o Luís\n", "utf-8")
+    assert read_data(tmp_path / "data.csv", model)["group"].tolist() == [0, 0]
     for name, text, message in [
         ("a.csv", "y;group\n" + "900;1\n" * 50 + "1.250;1\n", "thousands separator"),
         ("a.csv", "y,group\n1,\n2,1\n", "empty in data row 1"),
         ("a.csv", "y,group\n1,1\n2x,1\n", "'2x'"),
+        ("a.csv", "y,group\n1,east\n2,east.\n", "one way"),
         ("a.json", '{"y": [1]}', "needs group"),
         ("a.json", '{"y": [1, null], "group": 1}', "null"),
         ("a.json", '{"y": 1,}', "not valid JSON"),
