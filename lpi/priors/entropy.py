@@ -55,8 +55,7 @@ class MaxEntropy(NumericalPrior):
 
 class MaxDataInformation(FromLikelihood):
     def __init__(self, likelihood: Likelihood, support: Any) -> None:
-        space = Space.of(support)
-        super().__init__(likelihood, space, solve(_normalise_base, (likelihood, space)))
+        super().__init__(likelihood, Space.of(support), _base)
 
     def log_kernel(self, value: Any) -> Any:
         return _base(self.likelihood, value)
@@ -64,10 +63,6 @@ class MaxDataInformation(FromLikelihood):
 
 def _base(likelihood: Likelihood | None, theta: Any) -> Any:
     return jnp.zeros(()) if likelihood is None else -outcomes.entropy(likelihood, theta)
-
-
-def _normalise_base(likelihood: Likelihood, space: Space) -> Normalised:
-    return normalise(space, lambda theta: _base(likelihood, theta), moves=False)
 
 
 def _vector(features: Features, theta: Any) -> Any:

@@ -1,12 +1,14 @@
 """Jeffreys' prior for any likelihood."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import Distribution
 
 from lpi.errors import InputError
-from lpi.numerics.fixed_rule import constrain
+from lpi.numerics.fixed_rule import constrain, first_frame
 from lpi.priors import outcomes
 from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise
 from lpi.priors.outcomes import Likelihood
@@ -20,7 +22,12 @@ class FromLikelihood(NumericalPrior):
     pytree_aux_fields = ("likelihood",)
     has_no_constants = True
 
-    def __init__(self, likelihood: Likelihood, space: Space, found: Normalised) -> None:
+    def __init__(self, likelihood: Likelihood, space: Space, log_kernel: Any) -> None:
+        # On an interval the mass seldom needs a search, which would double the time to compile.
+        is_interval = not space.shape and bool(np.isfinite(space.bounds).all())
+        found = solve(_normalise, (log_kernel, likelihood, space, not is_interval))
+        if is_interval and (is_traced(found) or np.isnan(found.log_normaliser)):
+            found = solve(_normalise, (log_kernel, likelihood, space, True))
         self.likelihood, self.proper = likelihood, found.log_normaliser == found.log_normaliser
         log_normaliser: Any
         if is_traced(found):
@@ -60,13 +67,13 @@ class Jeffreys(FromLikelihood):
         space = Space.of(support)
         if space.discrete:
             raise InputError("Jeffreys' prior needs a real parameter. For integers use reference.")
-        found, moves = solve(_normalise, (likelihood, space))
+        moves = solve(_support_moves, (likelihood, space))
         if not is_traced(moves) and moves:
             raise InputError(
                 "The likelihood's support moves with the parameter, so it has no Fisher "
                 "information and no Jeffreys prior. max_data_information needs none."
             )
-        super().__init__(likelihood, space, found)
+        super().__init__(likelihood, space, _log_kernel)
 
     def log_kernel(self, value: Any) -> Any:
         return _log_kernel(self.likelihood, value)
@@ -79,10 +86,14 @@ def _log_kernel(likelihood: Likelihood, theta: Any) -> Any:
     return jnp.where(moves, jnp.nan, (jnp.log(matrix[0, 0]) + jnp.log(rest)) / 2)
 
 
-def _normalise(likelihood: Likelihood, space: Space) -> tuple[Normalised, Any]:
-    found = normalise(space, lambda theta: _log_kernel(likelihood, theta), moves=False)
-    centre = constrain(found.frame.centre, *found.frame.bounds.T)[0]
-    return found, outcomes.support_moves(likelihood, space.value(centre))
+def _support_moves(likelihood: Likelihood, space: Space) -> Any:
+    inside = constrain(jnp.full(len(space.bounds), 0.3), *np.transpose(space.bounds))[0]
+    return outcomes.support_moves(likelihood, space.value(inside))
+
+
+def _normalise(log_kernel: Any, likelihood: Likelihood, space: Space, search: bool) -> Normalised:
+    frame = None if search else first_frame(space.bounds)
+    return normalise(space, partial(log_kernel, likelihood), frame, moves=False)
 
 
 def jeffreys(likelihood: Likelihood, support: Any) -> Distribution:

@@ -95,6 +95,14 @@ def test_improper_jeffreys(likelihood, support, x, gap):
         lpi.information.mutual_information(prior, likelihood)
 
 
+def test_jeffreys_in_a_small_part_of_its_interval():
+    prior = priors.jeffreys(
+        lambda t: dist.Normal(jnp.arctan(t - 300)), constraints.interval(0, 1e4)
+    )
+    mass = np.arctan(9700) + np.arctan(300)
+    assert log_prob(prior, 300.0) == pytest.approx(-np.log(mass), abs=1e-5)
+
+
 def test_jeffreys_for_overdispersed_counts():
     prior = priors.jeffreys(lambda m: dist.Geometric(1 / (1 + m)), constraints.interval(0, 1e5))
     means = np.geomspace(0.01, 9e4, 300)
