@@ -142,7 +142,7 @@ def _problem(options: argparse.Namespace) -> Problem:
             f"{options.model} must define `model`, a NumPyro model, or with --draws "
             "`prior`, a dict."
         )
-    data = read_data(options.data, prior) if options.data and callable(prior) else {}
+    data = read_data(options.data, prior, _progress) if options.data and callable(prior) else {}
     elementwise = options.elementwise is not None and (options.elementwise or True)
     choice = {"hyper": options.hyper, "exclude": options.exclude, "elementwise": elementwise}
     if options.draws:

@@ -13,9 +13,9 @@ from lpi.families.density import Density
 from lpi.families.family import Family
 from lpi.families.hyperparameters import Layout, Values, entry_labels, plain
 from lpi.families.prior import Prior
-from lpi.families.repair import log_prob
 from lpi.families.sample import Draws, Sample
 from lpi.families.user_family import builder, by_keyword, check_hyper, layout_of
+from lpi.families.weighting import weighted_by
 from lpi.numerics.precision import inspect_traced
 
 
@@ -160,6 +160,16 @@ class Problem:
         is_drawn = self.posterior.fisher.method == "monte_carlo"
         return self.posterior.sample if is_drawn and self.posterior.sample.refit else None
 
+    def takes_floats(self, name: str) -> bool:
+        """Whether a float can stand in for this whole number. For an index it cannot."""
+        try:
+            for family in (self.posterior, self.predictive):
+                if isinstance(family, Family):
+                    inspect_traced(family.log_prob, {name: np.ones(())}, family.example())
+        except (TypeError, IndexError, ValueError):
+            return False
+        return isinstance(self.posterior, Family)
+
     def prior_family(self, quantity: str) -> tuple[str, Family] | None:
         """The site that a quantity is an entry of, and its prior, if that stands on its own."""
         family = self.prior.blocks[0]
@@ -203,12 +213,7 @@ def _read_data(data: Mapping[str, Any], hyper: Mapping[str, Any]) -> Values:
 
 def _by_bayes(build_prior: Callable[[Values], Any], log_likelihood: Any) -> Callable[[Values], Any]:
     def build(values: Values) -> Density:
-        prior = build_prior(values)
-        posterior = Density(
-            lambda theta: log_prob(prior, theta) + jnp.sum(log_likelihood(values, theta)),
-            prior.support,
-            prior.shape(),
-        )
+        posterior = weighted_by(build_prior(values), lambda x: jnp.sum(log_likelihood(values, x)))
         posterior.is_smooth = True  # in the hyperparameters, which only the prior holds
         return posterior
 

@@ -18,10 +18,13 @@ from lpi.families.integration import Integrator, joint, varying
 from lpi.numerics import weighted
 from lpi.numerics.batching import Mapped, row_count, take
 from lpi.numerics.cells import Moments
-from lpi.numerics.compiling import compiled
-from lpi.numerics.precision import inspect_traced
+from lpi.numerics.compiling import compiled, equations
+from lpi.numerics.precision import float64, inspect_traced
 from lpi.numerics.quadrature import ACCEPTED_ERROR
 from lpi.numerics.small_eigen import top_pairs
+
+_STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "max", "min"}
+_LARGEST_SHARE = {1: 1 / 512, 2: 1 / 16}  # nodes are then at most a tenth of this apart
 
 
 class FamilyPosterior:
@@ -133,6 +136,12 @@ class FamilyPosterior:
 
         return integrator.kernel(features)
 
+    @cached_property
+    def _has_steps(self) -> bool:
+        with float64():
+            traced = jax.make_jaxpr(self.quantities.vector)({"theta": self.family.example()})
+        return any(equation.primitive.name in _STEPS for equation, _ in equations(traced.jaxpr))
+
     def _mean_and_sd(self, point: Values) -> tuple[Any, ...]:
         member = self.family.at(point)
         mean, variance = (
@@ -152,7 +161,8 @@ class FamilyPosterior:
     def _integrals(self, points: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Means, sds and gradients; NaN for a quantity whose integrals do not converge."""
         assert self._integrator is not None
-        found: Moments = self._integrator.moments(self._kernel, points)
+        share = _LARGEST_SHARE[self._integrator.dimension] if self._has_steps else 1.0
+        found: Moments = self._integrator.moments(self._kernel, points, largest_share=share)
         assert found.error is not None
         size, covariance = self.family.layout.size, varying(found)
         sound = (found.error[:, 1 + size :] < ACCEPTED_ERROR) & (

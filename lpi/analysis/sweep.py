@@ -87,6 +87,8 @@ class Design:
                 f"then its own shape, {base.shape}."
             )
         is_count = base.dtype.kind in "iu" and np.array_equal(array, np.round(array))
+        # Unlike the base's Python integer, int64 overflows and has no negative powers.
+        is_count = is_count and (base.ndim > 0 or not problem.takes_floats(name))
         return array.astype(np.int64) if is_count else array
 
 

@@ -53,7 +53,12 @@ def _uniform(p: Parameters, q: Parameters) -> Any:
 
 def _shape_term(p: Any, q: Any) -> Any:
     """The Bregman divergence of log Γ."""
-    return log_gamma(q) - log_gamma(p) - (q - p) * digamma(p)
+    direct = log_gamma(q) - log_gamma(p) - (q - p) * digamma(p)
+    # For large shapes that cancels, and Stirling's series gives the value.
+    p, q, value = jax.lax.stop_gradient((p, q, direct))
+    r = (q - p) / p
+    series = (q - 0.5) * jnp.log1p(r) - (p - 0.5) * r + r**2 / (12 * q)
+    return direct + jnp.where(jnp.minimum(p, q) > 1e4, series - value, 0.0)
 
 
 def _gamma(p: Parameters, q: Parameters) -> Any:

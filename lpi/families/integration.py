@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
-from lpi.families.anatomy import is_built_in, parts, peel
+from lpi.families.anatomy import is_built_in, peel
 from lpi.families.charts import chart
-from lpi.families.density import Density
 from lpi.families.hyperparameters import Values
 from lpi.families.indexed import Indexed, reference_of
 from lpi.families.repair import log_prob
+from lpi.families.weighting import locations, weighted_by
 from lpi.numerics.batching import Mapped, each, row_count, take
 from lpi.numerics.cells import Integrand, Moments
 from lpi.numerics.quadrature import (
@@ -86,12 +86,13 @@ class Integrator:
         return np.array([found.mean[0, : len(steps)], np.diagonal(varying(found)[0])[len(steps) :]])
 
     def moments(
-        self, kernel: Mapped, points: Values, tolerance: float = TOLERANCE, floor: float = -np.inf
+        self, kernel: Mapped, points: Values, tolerance: float = TOLERANCE, **settings: Any
     ) -> Moments:
+        """`settings` are fields of `Axis`."""
         count = row_count(points) if jax.tree.leaves(points) else 1
         at_once = _INTEGRALS_AT_ONCE if self.dimension == 1 else 1
         blocks = [
-            self._block(kernel, take(points, index), len(index), tolerance, floor)
+            self._block(kernel, take(points, index), len(index), tolerance, settings)
             for index in np.array_split(np.arange(count), -(-count // at_once))
         ]
         found = Moments(*map(np.concatenate, zip(*blocks, strict=True)))
@@ -101,7 +102,7 @@ class Integrator:
         return found
 
     def nodes(
-        self, point: Values, fineness: int = 32, pieces: int = 16
+        self, point: Values, fineness: int = 32, pieces: int = 16, poles: bool = False
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Values and weights that stand for one member; None if they miss some of its mass."""
         points = take(point, None)
@@ -109,7 +110,7 @@ class Integrator:
         x, weights = (
             plane_rule(integrand, *axes)
             if self.dimension == 2
-            else rule(integrand, axes[0], fineness, pieces)[1:]
+            else rule(integrand, axes[0], fineness, pieces, poles)[1:]
         )
         owner = np.zeros(len(x), int)
         weights = weights * np.exp(integrand(owner, x).log_mass - self.scores(points).log_mass)
@@ -120,14 +121,13 @@ class Integrator:
         return values, weights[kept] / weights[kept].sum()
 
     def _block(
-        self, kernel: Mapped, points: Values, count: int, tolerance: float, floor: float
+        self, kernel: Mapped, points: Values, count: int, tolerance: float, settings: Values
     ) -> Moments:
         integrand, axes = self._set_up(kernel, points, count)
+        axes = [axis._replace(**settings) for axis in axes]
         if self.dimension == 2:
             return integrate_plane(integrand, axes[0], axes[1], tolerance)
-        return integrate(
-            integrand, axes[0]._replace(floor=floor), 32 if count == 1 else 1, tolerance
-        )
+        return integrate(integrand, axes[0], 32 if count == 1 else 1, tolerance)
 
     def _set_up(self, kernel: Mapped, points: Values, count: int) -> tuple[Integrand, list[Axis]]:
         def integrand(owner: np.ndarray, x: np.ndarray) -> Moments:
@@ -153,9 +153,7 @@ class Integrator:
     def _lay_out(self, point: Values) -> tuple[Any, Any]:
         element = self._element(point)
         values = self.family.base | point
-        numbers = [values[name] for name in self.family.layout.members]
-        if self.normalised:
-            numbers += [vars(part).get("loc", 0.0) for part in parts(element)]
+        numbers = [*(values[name] for name in self.family.layout.members), *locations(element)]
         hints = [jnp.ravel(x).astype(float) for x in numbers if jnp.size(x) <= _LARGEST_HINT]
         places = jnp.concatenate([jnp.zeros(1), *hints])[: 2 * _LARGEST_HINT]
         return jnp.asarray(chart(element).bounds, float), places  # type: ignore[union-attr]
@@ -176,7 +174,7 @@ def joint(distribution: Any) -> Any:
     """A batch of values as one value."""
     if not distribution.batch_shape:
         return distribution
-    return Density(lambda x: log_prob(distribution, x), distribution.support, distribution.shape())
+    return weighted_by(distribution, lambda _: 0.0)
 
 
 def _runs(owner: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

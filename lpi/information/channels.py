@@ -21,6 +21,7 @@ from lpi.numerics.batching import Mapped, each
 
 _MOST_OUTPUTS = 20_000
 _NEGLIGIBLE = 1e-13
+_LEAST_OVERLAP = 0.6  # Bhattacharyya's coefficient of Normals two sds apart
 
 
 class Channel(NamedTuple):
@@ -80,7 +81,7 @@ def channel_of(likelihood: Any, inputs: np.ndarray) -> Channel:
     if nodes is None or len(nodes[0]) > _MOST_OUTPUTS:
         raise InputError(
             "The likelihood's outcomes cannot be put on a grid. Write it for one sufficient "
-            "statistic, such as a sum or a mean."
+            "statistic, such as a sum or a mean, and narrow a range of thousands of its sds."
         )
     outputs, weights = (part[nodes[1] > _NEGLIGIBLE] for part in nodes)
     log_density = Mapped(log_densities, 256)(outputs).T
@@ -104,7 +105,7 @@ def inference_problem(
         likelihood: the distribution of a sufficient statistic of `sample_size` observations.
     """
     integrator = integrator_of(lambda _: prior)
-    nodes = integrator.nodes({}) if integrator and not prior.shape() else None
+    nodes = integrator.nodes({}, poles=True) if integrator and not prior.shape() else None
     if nodes is None:
         raise InputError("The prior must be a proper distribution of one parameter.")
     order = np.argsort(nodes[0])
@@ -117,6 +118,12 @@ def inference_problem(
     channel = channel_of(likelihood, values)
     weights = weights[np.isin(values, channel.inputs)]
     weights /= weights.sum()
+    overlaps = np.sqrt(channel.table[1:] * channel.table[:-1]).sum(axis=1)
+    if not prior.support.is_discrete and weights[1:] @ overlaps < _LEAST_OVERLAP:
+        raise InputError(
+            f"{points} points are too few: the data could tell neighbours apart, so the rate would "
+            "be that of the grid. Raise points."
+        )
     loss = (_highest(model_of(likelihood), channel) - channel.log_density).T / sample_size
     return InferenceProblem(weights @ channel.table, loss, channel.outputs, channel.inputs, weights)
 

@@ -118,9 +118,11 @@ def _at_slopes(
         return Local(gradient, np.log(gradient.max(axis=1)), gradient, kernel.mT * np.sqrt(chances))
 
     weights, gap = maximise(objective, len(slopes), loss.shape[1], tolerance)
-    # At slope 0 any weights have no rate; the limit is the one reproduction of least loss.
+    # At small slopes any weights are within the tolerance, and one reproduction is the optimum.
     if np.isfinite(single := chances @ loss).any():
-        weights[slopes == 0] = np.arange(loss.shape[1]) == np.argmin(single)
+        corner = np.zeros_like(weights) + (np.arange(loss.shape[1]) == np.argmin(single))
+        is_optimal = objective(corner, np.arange(len(slopes))).gap < 1e-14
+        weights[is_optimal], gap[is_optimal] = corner[is_optimal], 0.0
     totals = np.maximum(kernels @ weights[..., None], _TINY)
     mean_excess = np.sum(kernels * weights[:, None] / totals * excess, axis=2) @ chances
     rate = np.maximum(-slopes * mean_excess - np.log(totals[..., 0]) @ chances, 0)

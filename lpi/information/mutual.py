@@ -11,12 +11,12 @@ from scipy.special import xlogy
 
 from lpi.errors import InputError, warn_of
 from lpi.families.charts import chart
-from lpi.families.density import Density
 from lpi.families.family import as_key
 from lpi.families.hyperparameters import Values
 from lpi.families.integration import Integrator, joint
 from lpi.families.repair import log_prob, repaired
 from lpi.families.sample import has_sampler
+from lpi.families.weighting import weighted_by
 from lpi.information.channels import channel_of, integrator_of, model_of
 from lpi.numerics.batching import Mapped, each
 from lpi.numerics.cells import Moments
@@ -94,9 +94,7 @@ def _by_quadrature(prior: Any, model: Any, theta: Any, log_mass: float) -> float
         return log_prob(model(value), place(point["x"])[0])
 
     def posterior(values: Values) -> Any:
-        return Density(
-            lambda v: log_prob(prior, v) + log_likelihood(values, v), prior.support, prior.shape()
-        )
+        return weighted_by(prior, lambda v: log_likelihood(values, v))
 
     inner: Integrator | None = integrator_of(posterior, {"x": np.ones(1)})
     assert inner is not None

@@ -35,6 +35,7 @@ class Axis(NamedTuple):
     hints: np.ndarray  # (integral, any): places where a spike may stand
     discrete: bool = False
     floor: float = -np.inf  # an integral whose log mass is below this need not be accurate
+    largest_share: float = 1.0  # of the mass in one cell, so that no step hides between nodes
 
     def select(self, owner: np.ndarray) -> "Axis":
         return self._replace(bounds=self.bounds[owner], hints=self.hints[owner])
@@ -49,38 +50,44 @@ def integrate(
     return Moments(*(part[np.argsort(owners)] for part in parts))
 
 
-def rule(integrand: Integrand, axis: Axis, fineness: int, pieces: int) -> tuple[np.ndarray, ...]:
+def rule(
+    integrand: Integrand, axis: Axis, fineness: int, pieces: int, poles: bool = False
+) -> tuple[np.ndarray, ...]:
     """The owners, nodes and weights on which `integrate` settles, each cell cut into `pieces`.
 
-    Tails are left out, so the caller checks the mass that the rule finds.
+    Tails are left out, so the caller checks the mass that the rule finds. With `poles`, one node
+    stands for all the mass next to a bound.
     """
-    kept = []
+    kept, ends = [], []
     for _, cells in _adapt(integrand, axis, fineness, TOLERANCE):
         top = np.full(len(axis.bounds), -np.inf)
         np.maximum.at(top, cells.owner, cells.log_mass)
         kept.append(_select(cells, ~cells.is_tail & (cells.log_mass > top[cells.owner] - 32)))
-    cells = _join(*kept)
+        ends.append(
+            _select(cells, cells.is_tail & np.isfinite(cells.right + cells.log_mass) & poles)
+        )
+    cells, end = _join(*kept), _join(*ends)
     with np.errstate(all="ignore"):
         owner, left, right = _divide(cells.owner, cells.left, cells.right, pieces, axis)
     x, weights, _ = place_nodes(owner, left, right, axis.bounds, axis.discrete)
-    return (
-        np.broadcast_to(owner[:, None], x.shape)[weights > 0],
-        x[weights > 0],
-        weights[weights > 0],
-    )
+    found = [part[weights > 0] for part in np.broadcast_arrays(owner[:, None], x, weights)]
+    if not len(end.owner):
+        return tuple(found)
+    widths = np.exp(end.log_mass - integrand(end.owner, end.left).log_mass)
+    return tuple(map(np.append, found, (end.owner, end.left, widths)))
 
 
 def _adapt(
     integrand: Integrand, axis: Axis, fineness: int, tolerance: float
 ) -> list[tuple[tuple[np.ndarray, ...], Cells]]:
     """For each round, the integrals that it finished: (owners, *moments), and their cells."""
-    most_cells = 40_000 if axis.discrete else 600 + 100 * fineness
+    most_cells = 40_000 if axis.discrete else 600 + 100 * fineness + 4 / axis.largest_share
     finished = []
     with np.errstate(all="ignore"):
         cells = _first_cells(integrand, axis, fineness)
         for remaining in reversed(range(_ROUNDS)):
             owners, starts, sizes = np.unique(cells.owner, return_index=True, return_counts=True)
-            totals, urgent = _assess(cells, starts, sizes, tolerance, axis.floor)
+            totals, urgent = _assess(cells, starts, sizes, tolerance, axis)
             urgent &= _can_refine(cells, axis.discrete) & np.repeat(sizes < most_cells, sizes)
             busy = np.logical_or.reduceat(urgent, starts) & (remaining > 0)
             alive = np.repeat(busy, sizes)
@@ -159,7 +166,7 @@ def _first_cells(integrand: Integrand, axis: Axis, fineness: int) -> Cells:
 
 
 def _assess(
-    cells: Cells, starts: np.ndarray, sizes: np.ndarray, tolerance: float, floor: float
+    cells: Cells, starts: np.ndarray, sizes: np.ndarray, tolerance: float, axis: Axis
 ) -> tuple[Moments, np.ndarray]:
     """Each owner's totals, and which cells matter enough to refine."""
 
@@ -190,7 +197,8 @@ def _assess(
     # No rule beats the rounding error of the log density itself.
     above_rounding = np.fmax.reduce(relative, axis=1) > 1e-15 * np.abs(cells.log_mass)
     urgent = (np.fmax.reduce(share * relative, axis=1) > tolerance / 30) & above_rounding
-    urgent &= spread(top) > floor
+    urgent |= (share[:, 0] > axis.largest_share) & ~cells.is_tail
+    urgent &= spread(top) > axis.floor
     highest = spread(np.maximum.reduceat(cells.highest, starts))
     urgent |= (cells.promise > highest - 40) & (cells.promise - cells.highest > 1e-13 * -highest)
     diverges = np.logical_or.reduceat(cells.is_tail & np.isposinf(cells.promise), starts)

@@ -146,6 +146,10 @@ def _first_data_row(rows: list[list[str]], path: Path) -> int:
         is_header = 2 * len(names) >= width and not any(map(is_number, names))
         if is_header and any(map(is_number, row)):
             return index
+    if not any(is_number(cell) for row in rows for cell in row):  # words alone, as yes and no
+        for index, row in enumerate(rows[:-1], 1):
+            if len(row) == width:
+                return index
     raise InputError(
         f"{path} needs a header row that names its columns, with rows of numbers below."
     )

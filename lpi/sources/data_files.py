@@ -12,9 +12,15 @@ import numpy as np
 from lpi.errors import InputError, listing
 from lpi.sources.columns import match_case
 from lpi.sources.csv_files import as_numeric, is_number, read_csv, reading
+from lpi.sources.fit import Model
+from lpi.sources.program import Program, survey
+
+_SMALL = 100
 
 
-def read_data(path: Path, model: Callable[..., Any]) -> dict[str, Any]:
+def read_data(
+    path: Path, model: Callable[..., Any], tell: Callable[[str], Any] = lambda text: None
+) -> dict[str, Any]:
     """The entries or columns that the model takes, as its keyword arguments."""
     parameters = inspect.signature(model).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -22,7 +28,10 @@ def read_data(path: Path, model: Callable[..., Any]) -> dict[str, Any]:
         entries, convert = _read_json(path), lambda name, value: _json_value(name, value, path)
     else:
         table, _, decimal = read_csv(path)
-        entries, convert = dict(table.items()), lambda name, column: _column(column, decimal, path)
+        entries, convert = (
+            dict(table.items()),
+            lambda _, column: _column(column, decimal, path, tell),
+        )
     renamed = match_case(entries, parameters)
     named = {renamed[name]: value for name, value in entries.items()}
     required = [
@@ -34,11 +43,46 @@ def read_data(path: Path, model: Callable[..., Any]) -> dict[str, Any]:
         raise InputError(
             f"The model needs {listing(missing)}, but {path} holds {listing(list(entries), 12)}."
         )
-    return {
-        name: convert(name, value)
-        for name, value in named.items()
-        if takes_all or name in parameters
-    }
+    data = {n: convert(n, value) for n, value in named.items() if takes_all or n in parameters}
+    if coded := [name for name, value in data.items() if isinstance(value, _Codes)]:
+        _takes(model, data)
+        data |= {name: np.asarray(data[name]) for name in coded}
+    for name, value in data.items():
+        # JAX's int32 overflows silently, so large integers stay such only where they must.
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind == "i"
+            and np.any(abs(value) > _SMALL)
+        ):
+            floats = value.astype(float)
+            data[name] = floats if _takes(model, data | {name: floats}) else value
+    return data
+
+
+class _Codes(np.ndarray):
+    """NumPy would say that no code equals a word, and the model would run on."""
+
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, str):
+            raise InputError(
+                f"The model compares a column with {other!r}, but words arrive as codes 0, 1, ... "
+                "in alphabetical order. Compare it with the code."
+            )
+        return np.asarray(self) == other
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+
+def _takes(function: Callable[..., Any], data: dict[str, Any]) -> bool:
+    model = Model(function, (), data)
+    try:
+        Program(model, survey(model))
+    except InputError:
+        raise
+    except Exception:  # the user's code; a fault of its own shows when it is next run
+        return False
+    return True
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -66,22 +110,27 @@ def _json_value(name: str, value: Any, path: Path) -> Any:
         array = np.array(value)
     except ValueError:
         raise InputError(f"The rows of {name} in {path} differ in length.") from None
+    if array.dtype == object and all(isinstance(x, int | float) for x in array.flat):
+        array = array.astype(float)  # integers past 64 bits
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{name} in {path} holds text or null. Give numbers alone, without quotes."
         )
-    return array
+    return _whole_as_integers(array)
 
 
-def _column(column: Any, decimal: str, path: Path) -> np.ndarray:
+def _column(column: Any, decimal: str, path: Path, tell: Callable[[str], Any]) -> np.ndarray:
     """Numbers, or for a column of words their codes 0, 1, ... in alphabetical order."""
     if column.isna().any():
         row = column.isna().to_numpy().argmax() + 1
         raise InputError(
-            f"Column {column.name!r} of {path} is empty in data row {row}. Fill or drop that row."
+            f"Column {column.name!r} of {path} is empty in data row {row}, or holds a word for a "
+            "missing value, such as NA or None. Fill or drop that row."
         )
     words = column.astype(str).str.normalize("NFKC").str.split().str.join(" ").str.casefold()
-    is_text = words.str.contains(r"^[^\W\d]").all() and not words.isin(["true", "false"]).all()
+    if words.isin(["true", "false"]).all():
+        return (words == "true").to_numpy()
+    is_text = words.str.contains(r"^[^\W\d]").all()
     if column.dtype.kind not in "biuf" and is_text and not any(map(is_number, words)):
         levels, codes = np.unique(words, return_inverse=True)
         if twins := [word for word in levels if word.endswith(".") and word[:-1] in levels]:
@@ -89,11 +138,14 @@ def _column(column: Any, decimal: str, path: Path) -> np.ndarray:
                 f"Column {column.name!r} of {path} holds both {twins[0]!r} and {twins[0][:-1]!r}. "
                 "Spell each group one way."
             )
-        return codes
-    values = as_numeric(column, decimal, path).to_numpy()
-    # An empty row turns whole numbers into floats, which could not index an array.
-    return (
-        values.astype(int)
-        if np.all(values == np.round(values * 1.0)) and np.abs(values).max() < 2**31
-        else values
-    )
+        tell(f"Coded {column.name}: {listing([f'{x} = {i}' for i, x in enumerate(levels)], 8)}.")
+        return codes.view(_Codes)
+    return _whole_as_integers(as_numeric(column, decimal, path).to_numpy())
+
+
+def _whole_as_integers(values: np.ndarray) -> np.ndarray:
+    """So that they can index an array, however they were written."""
+    if values.dtype == bool:
+        return values
+    is_whole = np.all((values == np.round(values * 1.0)) & (np.abs(values) < 2**31))
+    return values.astype(int if is_whole else float)

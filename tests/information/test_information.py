@@ -176,3 +176,16 @@ def test_random_tables_converge():
         assert rate_distortion(
             source, rng.exponential(size=channel.shape), slope=[0.1, 3, 100]
         ).converged.all()
+
+
+@pytest.mark.parametrize("slope", [0, 1e-12, 1e-6, 1])
+def test_below_the_critical_slope_one_reproduction_is_best(slope):
+    found = rate_distortion([0.8, 0.2], 1 - np.eye(2), slope=slope)
+    assert (found.rate, found.distortion) == pytest.approx((0, 0.2), abs=1e-12)
+
+
+def test_inference_problem_with_poles_or_too_few_points():
+    posed = inference_problem(dist.Beta(0.5, 0.5), binomial(10), 10)
+    assert_allclose(posed.source, stats.betabinom.pmf(posed.statistics, 10, 0.5, 0.5), rtol=1e-3)
+    with pytest.raises(lpi.InputError, match="Raise points"):
+        inference_problem(dist.Normal(0, 30), lambda t: dist.Normal(t, 1), points=101)

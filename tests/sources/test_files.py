@@ -2,7 +2,9 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
@@ -202,6 +204,28 @@ def test_data_files(tmp_path):
         (tmp_path / name).write_text(text)
         with pytest.raises(lpi.InputError, match=message):
             read_data(tmp_path / name, model)
+
+
+def test_data_keep_their_meaning_in_jax(tmp_path):
+    def model(x, group, flag, n=None):
+        numpyro.factor("y", jnp.square(x) + jnp.zeros(200)[group] + jnp.where(~flag, 1, 0))
+
+    (tmp_path / "a.csv").write_text("x,group,flag\n70000,150.0,TRUE\n5000000000,0,false\n")
+    (tmp_path / "a.json").write_text(
+        '{"x": [70000, 5e9], "group": [150.0, 0], "flag": [true, false]}'
+    )
+    for name in ("a.csv", "a.json"):
+        found = read_data(tmp_path / name, model)
+        assert_allclose(jnp.square(found["x"]), [49e8, 25e18], rtol=1e-6)
+        assert jnp.arange(200)[found["group"]].tolist() == [150, 0]
+        assert (~found["flag"]).tolist() == [False, True]
+
+    told = []
+    (tmp_path / "a.csv").write_text("Survey\narm,y\ntreated,yes\ncontrol,no\n")
+    assert read_data(tmp_path / "a.csv", lambda y: None, told.append)["y"].tolist() == [1, 0]
+    assert told == ["Coded y: no = 0, yes = 1."]
+    with pytest.raises(lpi.InputError, match="compares a column with 'treated'"):
+        read_data(tmp_path / "a.csv", lambda arm: arm == "treated")
 
 
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
