@@ -53,6 +53,7 @@ def test_predictions(problem):
     assert_within(found.ratio, eigenvalues(exact, PRIOR_FISHER)[0], found.mcse)
 
 
+@pytest.mark.filterwarnings("ignore:Out-of-support")
 def test_a_refit():
     def stepped():
         theta = sample("theta", dist.Normal(9, 1))

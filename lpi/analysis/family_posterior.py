@@ -24,6 +24,8 @@ from lpi.numerics.quadrature import ACCEPTED_ERROR
 from lpi.numerics.small_eigen import top_pairs
 
 _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "max", "min"}
+_BARE_COMPARISON = {"lt", "le", "gt", "ge", "jit", "convert_element_type", "concatenate"}
+_BARE_COMPARISON |= {"broadcast_in_dim", "reshape", "slice", "squeeze"}
 _LARGEST_SHARE = {1: 1 / 512, 2: 1 / 16}  # nodes are then at most a tenth of this apart
 
 
@@ -137,10 +139,12 @@ class FamilyPosterior:
         return integrator.kernel(features)
 
     @cached_property
-    def _has_steps(self) -> bool:
+    def _may_hide_a_window(self) -> bool:
+        """Between two nodes. A bare comparison cannot: its one step shows on both sides."""
         with float64():
             traced = jax.make_jaxpr(self.quantities.vector)({"theta": self.family.example()})
-        return any(equation.primitive.name in _STEPS for equation, _ in equations(traced.jaxpr))
+        used = {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
+        return bool(used & _STEPS and used - _BARE_COMPARISON)
 
     def _mean_and_sd(self, point: Values) -> tuple[Any, ...]:
         member = self.family.at(point)
@@ -161,7 +165,7 @@ class FamilyPosterior:
     def _integrals(self, points: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Means, sds and gradients; NaN for a quantity whose integrals do not converge."""
         assert self._integrator is not None
-        share = _LARGEST_SHARE[self._integrator.dimension] if self._has_steps else 1.0
+        share = _LARGEST_SHARE[self._integrator.dimension] if self._may_hide_a_window else 1.0
         found: Moments = self._integrator.moments(self._kernel, points, largest_share=share)
         assert found.error is not None
         size, covariance = self.family.layout.size, varying(found)
