@@ -37,9 +37,7 @@ class Changes:
         failed = NEEDS_REFIT if evaluator.pool else NOT_CONVERGED
         lacking = np.where(np.isnan(self.sd[0]) & self.weighable[:, None], NO_MEAN, failed)
         self.status = np.where(np.isnan(self.sd), lacking, OK)
-        self.is_indicator = indicators(
-            evaluator.posterior, evaluator.base, self.mean[0], self.sd[0]
-        )
+        self.is_indicator = indicators(evaluator.posterior, self.mean[0], self.sd[0])
 
     def largest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The moves with the largest effects, and the quantity that each moves most."""

@@ -74,6 +74,9 @@ class FamilyPosterior:
         theta, weights, _ = self.weighted(point)
         return self.quantities.table({"theta": theta})[1][:, self._usable][:, column], weights
 
+    def base_values(self, columns: np.ndarray) -> np.ndarray:
+        return self.quantities.table({"theta": self.weighted({})[0]})[1][:, self._usable][:, columns]
+
     def weighted(self, point: Values) -> tuple[np.ndarray, np.ndarray, bool]:
         """Values and weights that stand for one member, and whether they are exact."""
         nodes = self._integrator.nodes(point) if self._integrator else None

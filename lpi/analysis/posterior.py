@@ -12,7 +12,6 @@ Results = dict[str, np.ndarray]
 
 MOMENTS = ("posterior_mean", "posterior_sd")
 ERRORS = ("mean_mcse", "sd_mcse")
-_MOST_CHECKED = 200
 
 
 class Slope(NamedTuple):
@@ -58,16 +57,19 @@ class Posterior(Protocol):
     def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Values of one quantity, and weights under which they follow its posterior."""
 
+    def base_values(self, columns: np.ndarray) -> np.ndarray:
+        """Values that these quantities take, shaped (value, quantity)."""
+
     def slope(self, point: Values) -> Slope: ...
 
     def intervals(self, points: Values, columns: np.ndarray) -> np.ndarray:
         """As `lpi.numerics.weighted.intervals`, for these quantities."""
 
 
-def indicators(posterior: Posterior, base: Values, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+def indicators(posterior: Posterior, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """Which quantities are only ever 0 or 1, so that their means are probabilities."""
     found = np.abs(sd**2 - mean * (1 - mean)) < 0.06 * mean * (1 - mean)
-    for column in np.flatnonzero(found)[:_MOST_CHECKED].tolist():
-        values = posterior.values(base, column)[0]
-        found[column] = np.allclose(values * (1 - values), 0)
+    if found.any():
+        values = posterior.base_values(np.flatnonzero(found))
+        found[found] = np.all(np.abs(values * (1 - values)) < 1e-8, axis=0)
     return found

@@ -78,8 +78,11 @@ class Reweighted:
         return self._smoothed(points).values
 
     def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
-        values, centre, scale = (part[..., column] for part in self.table)
-        return centre + scale * values, self.weights(take(point, None))[0]
+        return self.base_values(np.array([column]))[:, 0], self.weights(take(point, None))[0]
+
+    def base_values(self, columns: np.ndarray) -> np.ndarray:
+        values, centre, scale = (part[..., columns] for part in self.table)
+        return centre + scale * values
 
     def scores(self, point: Values) -> np.ndarray:
         """Every pooled draw's score at one point."""

@@ -102,7 +102,7 @@ class Search:
             raise InputError("The quantity has no finite posterior mean and sd. Use an indicator.")
         if abs(self.base_mean - threshold) <= 1e-12 * self.base_sd:
             raise InputError(f"The posterior mean is already at the threshold, {threshold:g}.")
-        self.is_probability = indicators(evaluator.posterior, evaluator.base, base.mean, base.sd)[0]
+        self.is_probability = indicators(evaluator.posterior, base.mean, base.sd)[0]
         if self.is_probability and not 0 < threshold < 1:
             raise InputError("The quantity is an indicator, so the threshold must lie in (0, 1).")
         self._states: dict[bytes, _State] = {}

@@ -54,7 +54,9 @@ def top_pair(fisher: Any, prior: Any) -> tuple[Any, Any]:
     shrink = 1 / trace
     diagonal, off, reflections = _tridiagonalise([[x * shrink for x in row] for row in white])
     value = _largest_root(diagonal, off)
-    vector, reflections = settled((_inverse_iteration(diagonal, off, value), reflections))
+    vector = (_of_two if size == 2 else _inverse_iteration)(diagonal, off, value)
+    scale = 1 / xp.sqrt(_dot(vector, vector))
+    vector, reflections = settled(([x * scale for x in vector], reflections))
     for v in reversed(reflections):
         along = _dot(v, vector[-len(v) :])
         vector[-len(v) :] = [x - along * y for x, y in zip(vector[-len(v) :], v, strict=True)]
@@ -171,5 +173,11 @@ def _inverse_iteration(diagonal: Vector, off: Vector, value: Any) -> Vector:
         x[-1] = x[-1] * inverses[-1]
         for i in reversed(range(size - 1)):
             x[i] = x[i] * inverses[i] + ratios[i] * x[i + 1]
-    scale = 1 / namespace(value).sqrt(_dot(x, x))
-    return [entry * scale for entry in x]
+    return x
+
+
+def _of_two(diagonal: Vector, off: Vector, value: Any) -> Vector:
+    """From the row that does not cancel. In a tie, where both rows are zero, any vector will do."""
+    xp, is_first = namespace(value), diagonal[0] >= diagonal[1]
+    gap = value - xp.minimum(*diagonal)
+    return [xp.where(side, gap, off[0]) + 1e-100 for side in (is_first, ~is_first)]
