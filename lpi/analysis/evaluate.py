@@ -171,7 +171,8 @@ class Evaluator:
 
         def matrices(point: Values) -> Any:
             valid = family.is_valid(point) & posterior.is_valid(point)
-            return posterior.closed_fisher(point), family.closed_fisher(point), valid
+            unroll = prior.layout.size == 2
+            return *(f.closed_fisher(point, unroll=unroll) for f in (posterior, family)), valid
 
         def solve(chunk: Any) -> Results:
             ratio, direction = top_pair(*(jnp.moveaxis(matrix, 0, -1) for matrix in chunk[:2]))

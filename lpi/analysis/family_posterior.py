@@ -75,7 +75,9 @@ class FamilyPosterior:
         return self.quantities.table({"theta": theta})[1][:, self._usable][:, column], weights
 
     def base_values(self, columns: np.ndarray) -> np.ndarray:
-        return self.quantities.table({"theta": self.weighted({})[0]})[1][:, self._usable][:, columns]
+        return self.quantities.table({"theta": self.weighted({})[0]})[1][:, self._usable][
+            :, columns
+        ]
 
     def weighted(self, point: Values) -> tuple[np.ndarray, np.ndarray, bool]:
         """Values and weights that stand for one member, and whether they are exact."""

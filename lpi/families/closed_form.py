@@ -224,18 +224,26 @@ def divergence(first: Any, second: Any) -> jax.Array:
     return _total(terms(first) or [], others)
 
 
-def fisher(moved: Callable[[jax.Array], Any], origin: jax.Array) -> jax.Array:
+def fisher(moved: Callable[[jax.Array], Any], origin: jax.Array, unroll: bool = False) -> jax.Array:
     """The Hessian of KL(moved(origin) ‖ moved(step)) at the origin.
 
     KL's other order has the same Hessian at four times the special functions. The gradient
-    vanishes there, so only the first derivative of the parameters is needed.
+    vanishes there, so only the first derivative of the parameters is needed. `unroll` compiles
+    more slowly, and spares a large batch a short last axis, which XLA does not vectorise.
     """
     here = terms(moved(origin)) or []
-    _, linear = jax.linearize(lambda step: [t.parameters for t in terms(moved(step)) or ()], origin)
-    centre = [term.parameters for term in here]
+    centre, linear = jax.linearize(
+        lambda step: [t.parameters for t in terms(moved(step)) or ()], origin
+    )
+    here = [term._replace(parameters=p) for term, p in zip(here, centre, strict=True)]
     _, curvature = jax.linearize(jax.grad(lambda others: _total(here, others)), centre)
     pull_back = jax.linear_transpose(linear, origin)
-    matrix = each(lambda step: pull_back(curvature(linear(step)))[0], jnp.eye(len(origin)))
+
+    def row(step: Any) -> Any:
+        return pull_back(curvature(linear(step)))[0]
+
+    steps = jnp.eye(len(origin))
+    matrix = jnp.stack(list(map(row, steps))) if unroll else each(row, steps)
     return (matrix + matrix.T) / 2
 
 

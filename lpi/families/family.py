@@ -120,9 +120,9 @@ class Family(Indexed):
             )
         return matrix
 
-    def closed_fisher(self, point: Values, origin: Any = None) -> jax.Array:
+    def closed_fisher(self, point: Values, origin: Any = None, unroll: bool = False) -> jax.Array:
         origin = jnp.zeros(self.layout.size) if origin is None else origin
-        return closed_form.fisher(lambda step: self.at(self.shift(point, step)), origin)
+        return closed_form.fisher(lambda step: self.at(self.shift(point, step)), origin, unroll)
 
     def is_valid(self, point: Values) -> jax.Array:
         return anatomy.is_valid(self.at(point))
