@@ -216,7 +216,8 @@ def sweep(
         )
     if "refitted" in result and (refitted := result.refitted.values.reshape(values.shape)).any():
         ax.plot(grid[0][refitted], grid[1][refitted], "o", c="white", mec="black", label="refitted")
-    return _finish(ax, *map(str, values.dims))
+    # Searching a large mesh for the best place is slow.
+    return _finish(ax, str(values.dims[0]), str(values.dims[1]), "upper right")
 
 
 def tipping_point(result: Any, ax: "Axes | None" = None) -> "Axes":
@@ -296,13 +297,13 @@ def _label_rows(ax: "Axes", labels: list[str], total: int, what: str) -> None:
     ax.set_ylabel(what + (f" ({len(labels)} of {total:,})" if total > len(labels) else ""))
 
 
-def _finish(ax: "Axes", xlabel: str, ylabel: str | None = None) -> "Axes":
+def _finish(ax: "Axes", xlabel: str, ylabel: str | None = None, place: Any = "best") -> "Axes":
     ax.set_xlabel(_text(xlabel))
     if ylabel is not None:
         ax.set_ylabel(_text(ylabel))
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", framealpha=0.9)
+        ax.legend(loc=place, fontsize="small", framealpha=0.9)
     return ax
 
 
