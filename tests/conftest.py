@@ -9,6 +9,8 @@ from tests.common import fit_eight_schools
 
 if jax.__version_info__ < (0, 11):  # halves the time that the tests' own fits take to compile
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+else:  # the workers already fill the cores
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 settings.register_profile(
     "lpi",
