@@ -200,8 +200,8 @@ def refits():
     grid = {"b.loc": np.linspace(-2, 2, 21), "b.scale": np.geomspace(0.2, 5, 21)}
     keep = ["posterior_mean", "posterior_sd", "mean_mcse", "refitted"]
     sweep = partial(lpi.sweep, mcmc, grid, keep=keep)
-    alone = sweep().reliable.mean().item()
     first, warm, found = first_and_warm(partial(sweep, max_refits=20), 2)
+    alone = sweep().reliable.mean().item()
     run = refitter(model)
     run(0, loc=0.0, scale=1.0)
     points = [(loc, scale) for loc in grid["b.loc"].tolist() for scale in grid["b.scale"].tolist()]
