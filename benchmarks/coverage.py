@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 
 from benchmarks.common import choose
 from lpi.numerics import importance, weighted
-from lpi.numerics.top_eigenvalue import top_eigenvalue
+from lpi.numerics.eigen.sampled import top_eigenvalue
 
 
 def normal_chains(rng, shape, correlation):

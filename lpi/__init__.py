@@ -1,8 +1,8 @@
 """Local prior influence: which prior constants matter, from one fit or from any log-density."""
 
 from lpi import calibration, information, plot, priors
+from lpi.distributions.density import Density
 from lpi.errors import InputError, ReliabilityWarning
-from lpi.families.density import Density
 from lpi.problem import Problem
 from lpi.verbs import (
     case_influence,

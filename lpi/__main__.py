@@ -15,15 +15,15 @@ import numpy as np
 
 from lpi import verbs
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
-from lpi.numerics.indexing import index_out_of_range
+from lpi.files.data_files import read_data
+from lpi.models.builder import ModelProblem
+from lpi.models.fit import Fit, Model
+from lpi.models.fitting import fit_by_nuts
+from lpi.models.likelihood import observed_sites
+from lpi.models.program import Key, Program, model_arguments, survey
+from lpi.models.selection import Selection
 from lpi.problem import Problem
-from lpi.sources.data_files import read_data
-from lpi.sources.fit import Fit, Model
-from lpi.sources.likelihood import observed_sites
-from lpi.sources.model_problem import ModelProblem
-from lpi.sources.nuts import fit_by_nuts
-from lpi.sources.program import Key, Program, model_arguments, survey
-from lpi.sources.selection import Selection
+from lpi.runtime.index_checks import index_out_of_range
 
 _EXAMPLES = """examples:
   lpi model.py --data data.json                 fit by NUTS, then report

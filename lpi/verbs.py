@@ -15,16 +15,16 @@ from lpi.analysis.evaluate import Evaluator
 from lpi.analysis.tipping import Search, TippingPoint
 from lpi.errors import InputError, unknown_name, warn_of
 from lpi.families.family import Family, as_key
+from lpi.families.fisher import Fisher
 from lpi.families.hyperparameters import as_finite
-from lpi.families.information import Fisher
 from lpi.families.user_family import builder, check_hyper, layout_of
+from lpi.models.arviz_export import as_datatree
+from lpi.models.builder import ModelProblem
+from lpi.models.fit import draws_token, read_mcmc
+from lpi.models.foreign_draws import read_draws
+from lpi.models.selection import Names, Selection
 from lpi.problem import Problem
 from lpi.report.report import Report
-from lpi.sources.arviz_export import as_datatree
-from lpi.sources.draws import read_draws
-from lpi.sources.fit import draws_token, read_mcmc
-from lpi.sources.model_problem import ModelProblem
-from lpi.sources.selection import Names, Selection
 
 if TYPE_CHECKING:
     import xarray

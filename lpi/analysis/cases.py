@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpi.analysis.family_posterior import FamilyPosterior
-from lpi.analysis.quantities import Quantities
 from lpi.errors import InputError
 from lpi.families.family import Family
-from lpi.numerics.batching import Mapped
-from lpi.numerics.eigen import leading_sign
+from lpi.numerics.eigen.dense import leading_sign
+from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import BATCHES, batch_error
-from lpi.numerics.top_eigenvalue import top_eigenvalue
+from lpi.posterior.exact import FamilyPosterior
+from lpi.posterior.quantities import Quantities
 from lpi.problem import Problem
+from lpi.runtime.batching import Mapped
 
 _MOST_HELD = 2**25
 _SUBSPACE = 32

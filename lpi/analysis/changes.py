@@ -5,8 +5,8 @@ import numpy as np
 from lpi.analysis.evaluate import Evaluator
 from lpi.analysis.local import Influence
 from lpi.analysis.moves import Move, as_points, moves
-from lpi.analysis.posterior import ERRORS, MOMENTS, indicators
-from lpi.numerics.batching import take
+from lpi.posterior.interface import ERRORS, MOMENTS, indicators
+from lpi.runtime.batching import take
 
 OK, NEEDS_REFIT, NO_MEAN, NOT_CONVERGED = "ok", "needs a refit", "no finite mean", "not converged"
 

@@ -6,9 +6,9 @@ import numpy as np
 import scipy
 
 from lpi.analysis.changes import Changes
-from lpi.analysis.family_posterior import FamilyPosterior
-from lpi.analysis.quantities import Quantities
-from lpi.numerics.batching import take
+from lpi.posterior.exact import FamilyPosterior
+from lpi.posterior.quantities import Quantities
+from lpi.runtime.batching import take
 
 _BINS = 160
 

@@ -6,18 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.analysis.family_posterior import FamilyPosterior
-from lpi.analysis.pool import Pool
-from lpi.analysis.posterior import ERRORS, MOMENTS, Posterior, Results
-from lpi.analysis.quantities import Quantities
-from lpi.analysis.reweighted import Reweighted
 from lpi.analysis.reweighted_predictions import Predictions
 from lpi.errors import InputError
 from lpi.families.family import Family
 from lpi.families.hyperparameters import Values
-from lpi.numerics.batching import Mapped, row_count, take
-from lpi.numerics.small_eigen import MOST_COMPILED, top_pair, top_pairs
+from lpi.numerics.eigen.batched import MOST_COMPILED, top_pair, top_pairs
+from lpi.posterior.exact import FamilyPosterior
+from lpi.posterior.interface import ERRORS, MOMENTS, Posterior, Results
+from lpi.posterior.pool import Pool
+from lpi.posterior.quantities import Quantities
+from lpi.posterior.sampled import Reweighted
 from lpi.problem import Predictand, Problem
+from lpi.runtime.batching import Mapped, row_count, take
 
 LOCAL = ("posterior_ratio", "posterior_direction")
 PREDICTIVE = ("predictive_ratio", "predictive_kl")

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 from lpi.calibration import kl_to_probability, probability_to_kl
 from lpi.errors import InputError
 from lpi.families.family import Family
+from lpi.families.fisher import covariance
 from lpi.families.hyperparameters import Values, plain
-from lpi.families.information import covariance
 from lpi.families.sample import Sample
-from lpi.numerics import eigen
+from lpi.numerics.eigen import dense
+from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import centre, mean_error
-from lpi.numerics.top_eigenvalue import top_eigenvalue
 from lpi.problem import Problem
 
 
@@ -25,7 +25,7 @@ class Metric:
     def __init__(self, problem: Problem) -> None:
         self.layout, self.fisher = problem.layout, problem.prior.fisher
         self.matrix = self.fisher.matrix
-        self.white = eigen.whitening(self.matrix)
+        self.white = dense.whitening(self.matrix)
         self.basis = self.white.basis[:, self.white.kept]
 
 
@@ -72,12 +72,12 @@ class Influence:
 
     @cached_property
     def whitened_direction(self) -> np.ndarray:
-        return eigen.whitened_direction(self.vector, self.metric.matrix, self.metric.white)
+        return dense.whitened_direction(self.vector, self.metric.matrix, self.metric.white)
 
     @property
     def shares(self) -> np.ndarray:
         """Each label's share of the worst direction. They sum to 1 and have no units."""
-        return eigen.own_shares(self.vector, self.metric.matrix, self.metric.white)
+        return dense.own_shares(self.vector, self.metric.matrix, self.metric.white)
 
     def calibrate(self, q: ArrayLike) -> Any:
         """The paper's c(q): a prior change like a coin's from 0.5 to q acts like 0.5 to c(q)."""
@@ -86,7 +86,7 @@ class Influence:
 
 def of_matrix(matrix: np.ndarray, method: str, metric: Metric, role: str) -> Influence:
     """As if `matrix` were exact. Only the prior's information may bring an error."""
-    values, vector = eigen.spectrum(matrix, metric.matrix, metric.white)
+    values, vector = dense.spectrum(matrix, metric.matrix, metric.white)
     null = metric.white.null
     if np.trace(null.T @ matrix @ null) > 1e-6 * (1 + values[0]):
         raise InputError(

@@ -8,7 +8,7 @@ from numpyro.distributions import constraints
 
 from lpi.analysis.local import Influence
 from lpi.calibration import probability_to_kl
-from lpi.families.anatomy import element_constraint
+from lpi.distributions.structure import element_constraint
 from lpi.families.hyperparameters import Hyperparameter, Values, ties_entries
 from lpi.problem import Bound, Problem
 

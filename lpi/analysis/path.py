@@ -8,7 +8,7 @@ import numpy as np
 from lpi.analysis.evaluate import WEIGHTS, Evaluator, shifted_points
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Layout, as_finite
-from lpi.numerics.batching import take
+from lpi.runtime.batching import take
 
 if TYPE_CHECKING:
     import xarray

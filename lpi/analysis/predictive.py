@@ -13,16 +13,16 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from lpi.analysis.local import Influence, Metric, of_matrix
+from lpi.distributions.repair import bounded_log_prob
+from lpi.distributions.structure import is_built_in
 from lpi.errors import InputError
-from lpi.families.anatomy import is_built_in
 from lpi.families.hyperparameters import Layout, Values
-from lpi.families.repair import bounded_log_prob
 from lpi.families.sample import Draws
-from lpi.numerics import batching
-from lpi.numerics.batching import Mapped, row_count, take
-from lpi.numerics.compiling import compiled
 from lpi.numerics.mcse import batch_slices
 from lpi.problem import Predictand
+from lpi.runtime import batching
+from lpi.runtime.batching import Mapped, row_count, take
+from lpi.runtime.compiling import compiled
 
 BLOCKS = 10
 MOST_HYPERPARAMETERS = 500

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lpi.analysis.local import Influence
-from lpi.analysis.posterior import Slope
 from lpi.numerics import weighted
+from lpi.posterior.interface import Slope
 
 
 class QuantityRatios(NamedTuple):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from lpi.analysis.posterior import Results
 from lpi.analysis.predictive import Prediction
-from lpi.analysis.reweighted import Reweighted
 from lpi.families.hyperparameters import Values
-from lpi.numerics import eigen
-from lpi.numerics.batching import take
+from lpi.numerics.eigen import dense
+from lpi.posterior.interface import Results
+from lpi.posterior.sampled import Reweighted
 from lpi.problem import Predictand
+from lpi.runtime.batching import take
 
 _POINTS_AT_ONCE = 16
 
@@ -43,7 +43,7 @@ class Predictions:
         weights = self.posterior.weights(take(point, None))[0]
         if prior.size:
             weights, scores = self._prediction.extend(point, weights, self.posterior.scores(point))
-            return weights, scores @ eigen.whitening(prior).basis
+            return weights, scores @ dense.whitening(prior).basis
         unused = np.zeros((len(weights), self.posterior.problem.layout.size))
         weights = self._prediction.extend(point, weights, unused)[0]
         return weights, np.zeros((len(weights), 1))

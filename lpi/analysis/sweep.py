@@ -9,11 +9,11 @@ import numpy as np
 from tqdm import tqdm
 
 from lpi.analysis.evaluate import WEIGHTS, Evaluator
-from lpi.analysis.posterior import ERRORS, MOMENTS
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Values, as_numbers, entry_labels
-from lpi.numerics.batching import sweeping
+from lpi.posterior.interface import ERRORS, MOMENTS
 from lpi.problem import Problem
+from lpi.runtime.batching import sweeping
 
 if TYPE_CHECKING:
     import xarray

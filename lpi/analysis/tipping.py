@@ -9,12 +9,12 @@ from scipy.special import ndtri
 
 from lpi.analysis.evaluate import Evaluator, shifted_points
 from lpi.analysis.local import metric_of
-from lpi.analysis.posterior import MOMENTS, indicators
 from lpi.calibration import kl_to_probability
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Values, plain, show
-from lpi.numerics import eigen
-from lpi.numerics.batching import take
+from lpi.numerics.eigen import dense
+from lpi.posterior.interface import MOMENTS, indicators
+from lpi.runtime.batching import take
 
 FARTHEST_KL = 8.0
 _STRIDE = 0.25
@@ -145,7 +145,7 @@ class Search:
             information = prior.fisher_at(self._points(step[None]))[0]
             if not np.isfinite(information).all():
                 return "unreliable", step
-            basis = eigen.whitening(information).basis
+            basis = dense.whitening(information).basis
             slope = here.slope @ basis
             steepness = np.linalg.norm(slope)
             if not steepness > 1e-9 or stride < 1e-3:

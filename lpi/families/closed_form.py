@@ -16,10 +16,10 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import xlogy
 from numpyro.distributions import transforms
 
-from lpi.families import repair
-from lpi.families.anatomy import Peeled, peel, standard_type
-from lpi.numerics.batching import each
+from lpi.distributions import repair
+from lpi.distributions.structure import Peeled, peel, standard_type
 from lpi.numerics.special import digamma, log_gamma
+from lpi.runtime.batching import each
 
 Parameters = tuple[Any, ...]
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.families.anatomy import peel
+from lpi.distributions.recipe import describe
+from lpi.distributions.structure import peel
 from lpi.families.hyperparameters import Hyperparameter, Layout, Values
-from lpi.families.indexed import Indexed, reference_of
 from lpi.families.integration import Integrator
-from lpi.families.recipe import describe
-from lpi.numerics.batching import Mapped, row_count
+from lpi.families.parameterised import Parameterised, reference_of
+from lpi.runtime.batching import Mapped, row_count
 
 
 class Table(NamedTuple):
@@ -55,7 +55,7 @@ def one_element(distribution: Any) -> Any:
 
 
 class ElementwiseIntegrator:
-    def __init__(self, family: Indexed) -> None:
+    def __init__(self, family: Parameterised) -> None:
         self.family = family
         self._rows = Mapped(lambda row: tabulate(family.at(row[1]))[:2], 64)
         self._jacobian = Mapped(self._row_jacobian, 64)
@@ -64,7 +64,7 @@ class ElementwiseIntegrator:
         self._moving = (self._base_jacobian != 0).any(axis=(0, 2))
         layout = Layout([Hyperparameter("row", self._rows(base)[0][0, 0], self._moving)])
         build = family.inspect(lambda distribution: tabulate(distribution).build)
-        self._element = Integrator(Indexed(lambda values: build(values["row"]), layout))
+        self._element = Integrator(Parameterised(lambda values: build(values["row"]), layout))
         self.discrete = self._element.discrete
 
     def fisher(self, points: Values) -> tuple[np.ndarray, np.ndarray]:

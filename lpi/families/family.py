@@ -10,26 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.distributions import structure
+from lpi.distributions.charts import chart
+from lpi.distributions.recipe import Unreadable
 from lpi.errors import InputError, listing, unknown_name
-from lpi.families import anatomy, closed_form
-from lpi.families.charts import chart
+from lpi.families import closed_form
 from lpi.families.elementwise import ElementwiseIntegrator, one_element
+from lpi.families.fisher import Fisher, from_scores
 from lpi.families.hyperparameters import Layout, Values
-from lpi.families.indexed import Indexed, reference_of
-from lpi.families.information import Fisher, from_scores
 from lpi.families.integration import Integrator
-from lpi.families.recipe import Unreadable
+from lpi.families.parameterised import Parameterised, reference_of
 from lpi.families.sample import Sample, draw
 from lpi.families.simulation import Simulator
-from lpi.numerics.batching import Mapped, take
-from lpi.numerics.compiling import compiled
+from lpi.runtime.batching import Mapped, take
+from lpi.runtime.compiling import compiled
 
 METHODS = ("auto", "kl", "quadrature", "monte_carlo")
 
 _STEP = 3e-3
 
 
-class Family(Indexed):
+class Family(Parameterised):
     """`role` names the family in messages: "prior", "posterior", "prior of 'tau'"."""
 
     def __init__(
@@ -97,12 +98,13 @@ class Family(Indexed):
                 if not pick(member):
                     return np.zeros(len(origin), bool)
                 return (
-                    jax.grad(lambda s: anatomy.blend(pick(self.at(self.shift({}, s)))))(origin) != 0
+                    jax.grad(lambda s: structure.blend(pick(self.at(self.shift({}, s)))))(origin)
+                    != 0
                 )
 
             return (
-                anatomy.conditions(member),
-                moving(anatomy.edges),
+                structure.conditions(member),
+                moving(structure.edges),
                 moving(_boundary_entries),
                 self.closed_fisher({}, origin) if self.has_closed_form else None,
             )
@@ -125,7 +127,7 @@ class Family(Indexed):
         return closed_form.fisher(lambda step: self.at(self.shift(point, step)), origin, unroll)
 
     def is_valid(self, point: Values) -> jax.Array:
-        return anatomy.is_valid(self.at(point))
+        return structure.is_valid(self.at(point))
 
     def valid(self, points: Values) -> np.ndarray:
         return self._valid(points)
@@ -212,21 +214,21 @@ def as_key(rng_key: Any) -> Any:
 
 def _boundary_entries(whole: Any) -> list[Any]:
     return [
-        jnp.where(anatomy.on_boundary(constraint, value), value, 0.0)
-        for _, _, constraint, value in anatomy.arguments(whole)
+        jnp.where(structure.on_boundary(constraint, value), value, 0.0)
+        for _, _, constraint, value in structure.arguments(whole)
         if constraint is not constraints.positive and constraint is not constraints.real
     ]
 
 
 def _is_known_smooth(distribution: Any) -> bool:
     return all(
-        anatomy.is_numpyro(anatomy.standard_type(part)) or getattr(part, "is_smooth", False)
-        for part in anatomy.parts(distribution)
+        structure.is_numpyro(structure.standard_type(part)) or getattr(part, "is_smooth", False)
+        for part in structure.parts(distribution)
     )
 
 
 def _integrator_for(distribution: Any) -> type | None:
-    core, _, mask = anatomy.peel(distribution)
+    core, _, mask = structure.peel(distribution)
     if math.prod(core.batch_shape) == 1 and mask is True:
         return None if chart(core) is None else Integrator
     try:

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from lpi.distributions.repair import log_prob, repaired
 from lpi.families.family import Family
+from lpi.families.fisher import Fisher
 from lpi.families.hyperparameters import Values
-from lpi.families.indexed import PARENTS
-from lpi.families.information import Fisher
-from lpi.families.repair import log_prob, repaired
-from lpi.numerics.batching import Mapped, row_count, take
-from lpi.numerics.compiling import compiled
+from lpi.families.parameterised import PARENTS
 from lpi.numerics.mcse import BATCHES
 from lpi.numerics.pareto import tail_shape
+from lpi.runtime.batching import Mapped, row_count, take
+from lpi.runtime.compiling import compiled
 
 _MOST_DRAWS = 40_000
 _MOST_ENTRIES = 2**26

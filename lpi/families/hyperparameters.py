@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.distributions.structure import element_constraint
 from lpi.errors import InputError
-from lpi.families.anatomy import element_constraint
-from lpi.numerics.precision import namespace
+from lpi.runtime.precision import namespace
 
 MOST_HYPERPARAMETERS = 5000
 

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
-from lpi.families.anatomy import is_built_in, peel
-from lpi.families.charts import chart
+from lpi.distributions.charts import chart
+from lpi.distributions.repair import log_prob
+from lpi.distributions.structure import is_built_in, peel
+from lpi.distributions.weighting import locations, weighted_by
 from lpi.families.hyperparameters import Values
-from lpi.families.indexed import Indexed, reference_of
-from lpi.families.repair import log_prob
-from lpi.families.weighting import locations, weighted_by
-from lpi.numerics.batching import Mapped, each, row_count, take
-from lpi.numerics.cells import Integrand, Moments
-from lpi.numerics.quadrature import (
+from lpi.families.parameterised import Parameterised, reference_of
+from lpi.numerics.quadrature.adaptive import (
     ACCEPTED_ERROR,
     TOLERANCE,
     Axis,
@@ -26,6 +24,8 @@ from lpi.numerics.quadrature import (
     plane_rule,
     rule,
 )
+from lpi.numerics.quadrature.cells import Integrand, Moments
+from lpi.runtime.batching import Mapped, each, row_count, take
 
 _INTEGRALS_AT_ONCE = 256
 _LARGEST_HINT = 16
@@ -39,7 +39,7 @@ class Integrator:
     `points` is a dict of arrays with one row per integral; an empty one means the base.
     """
 
-    def __init__(self, family: Indexed) -> None:
+    def __init__(self, family: Parameterised) -> None:
         self.family = family
         self.count, self.discrete, self.normalised, self.dimension = family.inspect(_facts)
         self._geometry = Mapped(lambda row: self._lay_out(row[1]), 256)

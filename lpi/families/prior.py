@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
+from lpi.families.fisher import Fisher, add_up
 from lpi.families.hyperparameters import Layout, Values
-from lpi.families.information import Fisher, add_up
-from lpi.numerics.batching import row_count
+from lpi.runtime.batching import row_count
 
 
 class Block(Protocol):

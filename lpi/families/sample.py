@@ -11,15 +11,15 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.infer import MCMC, NUTS
 
+from lpi.distributions.repair import log_prob, repaired
+from lpi.distributions.structure import bounds
 from lpi.errors import InputError
-from lpi.families.anatomy import bounds
 from lpi.families.hyperparameters import Values
-from lpi.families.indexed import Indexed
-from lpi.families.repair import log_prob, repaired
-from lpi.numerics.batching import Mapped
-from lpi.numerics.chains import Chains
-from lpi.numerics.compiling import compiled
+from lpi.families.parameterised import Parameterised
 from lpi.numerics.mcse import r_hat
+from lpi.runtime.batching import Mapped
+from lpi.runtime.compiling import compiled
+from lpi.sampling.nuts import Chains
 
 SAMPLER_DRAWS = 100_000
 NUTS_DRAWS = 20_000
@@ -67,7 +67,7 @@ def has_sampler(distribution: Any) -> bool:
     return True
 
 
-def draw(family: Indexed, role: str, count: int | None, key: Any) -> Sample:
+def draw(family: Parameterised, role: str, count: int | None, key: Any) -> Sample:
     """By the family's own sampler, or else by NUTS."""
 
     def log_density(point: Values, one: Values) -> Any:
@@ -121,7 +121,7 @@ def _check_resolution(theta: np.ndarray, ends: tuple[Any, Any], role: str) -> No
         )
 
 
-def _nuts(family: Indexed, role: str, count: int) -> Callable[[Values, Any], Refit]:
+def _nuts(family: Parameterised, role: str, count: int) -> Callable[[Values, Any], Refit]:
     if family.inspect(lambda member: member.support.is_discrete):
         raise InputError(f"The {role} is discrete, so NUTS cannot draw it. Give it sample=.")
     shape = family.inspect(lambda member: biject_to(member.support).inverse_shape(member.shape()))

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.families.anatomy import is_built_in
+from lpi.distributions.repair import repaired
+from lpi.distributions.structure import is_built_in
 from lpi.families.hyperparameters import Values
-from lpi.families.indexed import Indexed, reference_of
-from lpi.families.repair import repaired
+from lpi.families.parameterised import Parameterised, reference_of
 from lpi.families.sample import Sample
-from lpi.numerics.batching import Mapped, each
 from lpi.numerics.importance import is_reliable, smooth, weights_kl
+from lpi.runtime.batching import Mapped, each
 
 
 class Simulator:
     """Draws again with the same key or, lacking a sampler, reweights the base's draws."""
 
-    def __init__(self, family: Indexed, sample: Sample, key: Any) -> None:
+    def __init__(self, family: Parameterised, sample: Sample, key: Any) -> None:
         self.family, self.key = family, key
         self.base_draws = sample.flat["theta"]
         self.has_sampler = sample.refit is None

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
+from lpi.distributions.structure import arguments
 from lpi.errors import InputError
-from lpi.families.anatomy import arguments
 from lpi.families.hyperparameters import Hyperparameter, Layout, Values, ties_entries
-from lpi.families.indexed import Indexed
-from lpi.numerics.compiling import compiled
+from lpi.families.parameterised import Parameterised
+from lpi.runtime.compiling import compiled
 
 
 def by_keyword(
@@ -70,7 +70,7 @@ def builder(
 def layout_of(build: Callable[[Values], Any], hyper: Mapping[str, Any]) -> Layout:
     """A hyperparameter that is passed on as a simplex or a covariance keeps that form."""
     layout = Layout([Hyperparameter.of(name, value) for name, value in hyper.items()])
-    family = Indexed(build, layout)
+    family = Parameterised(build, layout)
 
     def tied(distribution: Any) -> list[tuple[Any, Any]]:
         return [(c, value) for _, _, c, value in arguments(distribution) if ties_entries(c)]

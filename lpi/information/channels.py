@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, ndtr
 
+from lpi.distributions.charts import chart
+from lpi.distributions.density import Density
+from lpi.distributions.repair import log_prob
+from lpi.distributions.structure import is_valid
 from lpi.errors import InputError
-from lpi.families.anatomy import is_valid
-from lpi.families.charts import chart
-from lpi.families.density import Density
 from lpi.families.hyperparameters import Layout
-from lpi.families.indexed import Indexed
 from lpi.families.integration import Integrator, joint
-from lpi.families.repair import log_prob
+from lpi.families.parameterised import Parameterised
 from lpi.families.user_family import builder
-from lpi.numerics.batching import Mapped, each
+from lpi.runtime.batching import Mapped, each
 
 _MOST_OUTPUTS = 20_000
 _NEGLIGIBLE = 1e-13
@@ -55,7 +55,7 @@ def model_of(likelihood: Any) -> Callable[[Any], Any]:
 
 def integrator_of(build: Callable[[Any], Any], fixed: Any = None) -> Integrator | None:
     """For a distribution with no hyperparameters; None if it has over two dimensions."""
-    family = Indexed(lambda values: joint(build(values)), Layout([]), fixed)
+    family = Parameterised(lambda values: joint(build(values)), Layout([]), fixed)
     return None if family.inspect(chart) is None else Integrator(family)
 
 

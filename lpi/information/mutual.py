@@ -9,20 +9,20 @@ import numpy as np
 from numpyro.distributions import Distribution
 from scipy.special import xlogy
 
+from lpi.distributions.charts import chart
+from lpi.distributions.repair import log_prob, repaired
+from lpi.distributions.weighting import weighted_by
 from lpi.errors import InputError, warn_of
-from lpi.families.charts import chart
 from lpi.families.family import as_key
 from lpi.families.hyperparameters import Values
 from lpi.families.integration import Integrator, joint
-from lpi.families.repair import log_prob, repaired
 from lpi.families.sample import has_sampler
-from lpi.families.weighting import weighted_by
 from lpi.information.channels import channel_of, integrator_of, model_of
-from lpi.numerics.batching import Mapped, each
-from lpi.numerics.cells import Moments
-from lpi.numerics.compiling import compiled
-from lpi.numerics.precision import inspect_traced
-from lpi.numerics.quadrature import ACCEPTED_ERROR, Axis, integrate
+from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR, Axis, integrate
+from lpi.numerics.quadrature.cells import Moments
+from lpi.runtime.batching import Mapped, each
+from lpi.runtime.compiling import compiled
+from lpi.runtime.precision import inspect_traced
 
 _INNER_DRAWS = (2**10, 2**13, 2**16)
 _MOST_OUTCOMES_FOR_A_PLANE = 32

@@ -8,8 +8,8 @@ import numpy as np
 import scipy
 
 from lpi.numerics.pareto import fit_tail, shape_limit, tail_length
-from lpi.numerics.precision import namespace, settled
-from lpi.numerics.threads import by_blocks
+from lpi.runtime.precision import namespace, settled
+from lpi.runtime.threads import by_blocks
 
 _FEWEST_EFFECTIVE = 50
 _FEWEST_SHARED = 10

@@ -3,7 +3,7 @@
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from lpi.numerics.threads import by_blocks
+from lpi.runtime.threads import by_blocks
 
 BATCHES = 20
 

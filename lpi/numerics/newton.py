@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lpi.numerics.small_eigen import solve
+from lpi.numerics.eigen.batched import solve
 
 
 class Local(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lpi.numerics.precision import namespace
+from lpi.runtime.precision import namespace
 
 
 def tail_length(count: int) -> int:

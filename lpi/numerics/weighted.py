@@ -7,8 +7,8 @@ import numpy as np
 
 from lpi.numerics.mcse import BATCHES, batch_slices
 from lpi.numerics.pareto import shape_limit, tail_shape
-from lpi.numerics.precision import namespace
-from lpi.numerics.threads import by_blocks
+from lpi.runtime.precision import namespace
+from lpi.runtime.threads import by_blocks
 
 LEVELS = (0.025, 0.975)
 _BLOCK = 512

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.distributions.density import Density
 from lpi.errors import InputError
-from lpi.families.density import Density
-from lpi.numerics.fixed_rule import constrain
 from lpi.numerics.newton import Local, implicit, minimise
+from lpi.numerics.quadrature.fixed_rule import constrain
 from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise
 from lpi.priors.solving import as_floats, is_traced, solve
 

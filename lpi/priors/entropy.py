@@ -12,8 +12,8 @@ import numpy as np
 from numpyro.distributions import Distribution, constraints
 
 from lpi.errors import InputError
-from lpi.numerics.fixed_rule import Frame, constrain, first_frame
 from lpi.numerics.newton import Local, implicit, least_squares, minimise
+from lpi.numerics.quadrature.fixed_rule import Frame, constrain, first_frame
 from lpi.priors import outcomes
 from lpi.priors.jeffreys import FromLikelihood
 from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise

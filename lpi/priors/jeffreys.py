@@ -8,7 +8,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from lpi.errors import InputError
-from lpi.numerics.fixed_rule import constrain, first_frame
+from lpi.numerics.quadrature.fixed_rule import constrain, first_frame
 from lpi.priors import outcomes
 from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise
 from lpi.priors.outcomes import Likelihood

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
+from lpi.distributions.structure import constraint_bounds, element_constraint
 from lpi.errors import InputError
-from lpi.families.anatomy import constraint_bounds, element_constraint
-from lpi.numerics.fixed_rule import Frame, Grid
+from lpi.numerics.quadrature.fixed_rule import Frame, Grid
 from lpi.priors.solving import is_traced, solve
 from lpi.priors.supports import Box
 

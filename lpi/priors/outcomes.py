@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from numpyro.distributions import Distribution
 
+from lpi.distributions.charts import chart
+from lpi.distributions.repair import log_prob
+from lpi.distributions.structure import blend, edges, is_built_in, peel
 from lpi.errors import InputError
 from lpi.families import closed_form
-from lpi.families.anatomy import blend, edges, is_built_in, peel
-from lpi.families.charts import chart
 from lpi.families.elementwise import Table, tabulate
-from lpi.families.repair import log_prob
-from lpi.numerics.fixed_rule import Grid
+from lpi.numerics.quadrature.fixed_rule import Grid
 
 Likelihood = Callable[[Any], Any]
 

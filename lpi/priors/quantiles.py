@@ -12,10 +12,10 @@ import numpy as np
 from numpyro.distributions import Distribution, biject_to, constraints
 from scipy.special import ndtri
 
+from lpi.distributions.structure import bounds, within_bounds
 from lpi.errors import InputError
-from lpi.families.anatomy import bounds, within_bounds
-from lpi.numerics.fixed_rule import constrain
 from lpi.numerics.newton import implicit, minimise, squares
+from lpi.numerics.quadrature.fixed_rule import constrain
 from lpi.priors.solving import as_floats, is_traced, solve
 
 Fixed = tuple[tuple[str, float], ...]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.numerics.compiling import compiled
+from lpi.runtime.compiling import compiled
 
 
 def solve(solver: Callable[..., Any], settings: tuple[Any, ...], *inputs: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints, transforms
 
-from lpi.numerics.fixed_rule import constrain
+from lpi.numerics.quadrature.fixed_rule import constrain
 
 
 class _Static:

@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import lpi
-from lpi.numerics.compiling import compiled
-from lpi.numerics.eigen import spectrum
-from lpi.numerics.small_eigen import top_pair, top_pairs
+from lpi.numerics.eigen.batched import top_pair, top_pairs
+from lpi.numerics.eigen.dense import spectrum
 from lpi.numerics.special import trigamma
+from lpi.runtime.compiling import compiled
 
 
 def random_pairs(size, count):

@@ -10,7 +10,7 @@ from scipy import optimize, special, stats
 
 import lpi
 from lpi import priors
-from lpi.numerics.compiling import compiled
+from lpi.runtime.compiling import compiled
 from tests.common import assert_within, fit
 
 GAMMA = stats.gamma(30, scale=0.1)

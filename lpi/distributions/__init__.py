@@ -1,0 +1,1 @@
+"""Take a NumPyro distribution apart, rebuild it, and mend its derivatives."""

@@ -1,0 +1,1 @@
+"""Read draws and data as other programs and people save them."""

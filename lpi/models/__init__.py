@@ -1,0 +1,1 @@
+"""Turn a NumPyro model and its draws into a Problem."""

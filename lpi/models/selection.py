@@ -1,0 +1,68 @@
+"""The user's choice of hyperparameters: `hyper`, `exclude` and `elementwise`."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lpi.errors import InputError, unknown_name
+from lpi.families.hyperparameters import Values, as_finite
+from lpi.models.constants import Argument
+from lpi.models.fit import Model
+from lpi.models.program import Program, model_arguments
+
+Names = str | Sequence[str] | None
+
+NOT_CHOSEN = "not chosen: "
+
+
+@dataclass(frozen=True)
+class Selection:
+    hyper: list[str] | None
+    exclude: list[str]
+    elementwise: bool | list[str]
+
+    @classmethod
+    def of(cls, hyper: Names, exclude: Names, elementwise: bool | Names) -> "Selection":
+        if isinstance(hyper, Mapping):
+            raise InputError("For a model, hyper is a list of names; their values are the model's.")
+        split = elementwise if isinstance(elementwise, bool) else _listed(elementwise)
+        return cls(None if hyper is None else _listed(hyper), _listed(exclude), split)
+
+    def model_arguments(self, model: Model, sites: Collection[str]) -> Values:
+        """The model's own arguments that are named. A site of the same name comes first."""
+        named = [*(self.hyper or ()), *self.exclude]
+        if all(name in sites for name in named):
+            return {}
+        given = model_arguments(model)
+        return {n: as_finite(n, given[n]) for n in named if n in given and n not in sites}
+
+    def check(self, program: Program, arguments: Iterable[Argument]) -> None:
+        names = [*(a.name for a in arguments if a.slot.constraint is not None), *program.latents]
+        split = [] if isinstance(self.elementwise, bool) else self.elementwise
+        for name in [*(self.hyper or ()), *self.exclude, *split]:
+            if name not in names and name not in program.arguments:
+                given = model_arguments(program.model)
+                numbers = [n for n, value in given.items() if np.isscalar(value)]
+                raise unknown_name(name, names + numbers, "hyperparameter, site or model argument")
+
+    def names(self, argument: Argument) -> bool:
+        """Whether the user asked for this argument, by its name or its site's."""
+        return argument.name in (self.hyper or ()) or argument.site in (self.hyper or ())
+
+    def rejects(self, argument: Argument) -> str:
+        """Why the user's choice leaves this argument out; empty if it does not."""
+        if argument.name in self.exclude or argument.site in self.exclude:
+            return NOT_CHOSEN + "it is in exclude"
+        if self.hyper is not None and not self.names(argument):
+            return NOT_CHOSEN + "it is not in hyper"
+        return ""
+
+    def splits(self, argument: Argument) -> bool:
+        if isinstance(self.elementwise, bool):
+            return self.elementwise
+        return argument.name in self.elementwise or argument.site in self.elementwise
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())

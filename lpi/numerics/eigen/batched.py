@@ -1,0 +1,183 @@
+"""The top pair of `fisher δ = λ prior δ` for many small matrices, with the batch on the last axis.
+
+One LAPACK call per tiny matrix costs far more than its arithmetic. Here a matrix is a list of
+rows of its lower triangle, and each entry is an array over the batch. The steps are Cholesky
+whitening, Householder reduction, Laguerre's iteration for the largest root, and inverse
+iteration. They run in JAX or, where that many operations would compile too slowly, in NumPy.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from lpi.numerics.eigen.dense import RANK_TOLERANCE, leading_sign, spectrum
+from lpi.runtime.precision import namespace, settled
+
+Vector = list[Any]
+Matrix = list[Vector]
+
+MOST_COMPILED = 5
+_MOST_ELEMENTWISE = 32
+_HOST_BATCH = 4096
+_TINY = 1e-300
+
+
+def top_pairs(fisher: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """On the host, for arrays shaped (batch, k, k). NaN where a matrix is not finite."""
+    count, size, _ = prior.shape
+    values, directions = np.full(count, np.nan), np.full((count, size), np.nan)
+    if size > _MOST_ELEMENTWISE or count < size**2:
+        for i in np.flatnonzero(np.isfinite(fisher + prior).all(axis=(1, 2))):
+            (values[i], *_), directions[i] = spectrum(fisher[i], prior[i])
+        return values, directions
+    for start in range(0, count, _HOST_BATCH):
+        where = slice(start, start + _HOST_BATCH)
+        pair = (
+            np.ascontiguousarray(np.moveaxis(matrix[where], 0, -1)) for matrix in (fisher, prior)
+        )
+        with np.errstate(all="ignore"):
+            values[where], directions.T[:, where] = top_pair(*pair)
+    return values, directions
+
+
+def top_pair(fisher: Any, prior: Any) -> tuple[Any, Any]:
+    """For arrays shaped (k, k, batch): λ, and δ with δᵀ prior δ = 1 shaped (k, batch)."""
+    xp, size = namespace(fisher, prior), len(prior)
+    fisher, prior = settled((fisher, prior))
+    lower, inverse = _cholesky(prior)
+    half = [_forward(lower, inverse, list(fisher[j])) for j in range(size)]
+    white = [_forward(lower, inverse, [half[j][i] for j in range(i + 1)]) for i in range(size)]
+    trace = sum(row[-1] for row in white) + _TINY
+    shrink = 1 / trace
+    diagonal, off, reflections = _tridiagonalise([[x * shrink for x in row] for row in white])
+    value = _largest_root(diagonal, off)
+    vector = (_of_two if size == 2 else _inverse_iteration)(diagonal, off, value)
+    scale = 1 / xp.sqrt(_dot(vector, vector))
+    vector, reflections = settled(([x * scale for x in vector], reflections))
+    for v in reversed(reflections):
+        along = _dot(v, vector[-len(v) :])
+        vector[-len(v) :] = [x - along * y for x, y in zip(vector[-len(v) :], v, strict=True)]
+    vector = settled(_backward(lower, inverse, vector))
+    sign = settled(leading_sign([vector[i] * xp.sqrt(prior[i, i]) for i in range(size)]))
+    return value * trace, xp.stack([sign * x for x in vector])
+
+
+def _dot(first: Vector, second: Vector) -> Any:
+    """Over the length of the shorter."""
+    products = (a * b for a, b in zip(first, second, strict=False))
+    return functools.reduce(lambda total, x: total + x, products, next(products, 0.0))
+
+
+def _cholesky(prior: Any) -> tuple[Matrix, Vector]:
+    """The strict lower triangle and the inverse diagonal, which is 0 for a lost pivot."""
+    xp = namespace(prior)
+    lower: Matrix = []
+    inverse: Vector = []
+    for i in range(len(prior)):
+        row = _forward(lower, inverse, [prior[i, j] for j in range(i)])
+        pivot = prior[i, i] - _dot(row, row)
+        lower.append(row)
+        inverse.append(1 / xp.sqrt(xp.where(pivot <= RANK_TOLERANCE * prior[i, i], np.inf, pivot)))
+    return lower, inverse
+
+
+def _forward(lower: Matrix, inverse: Vector, vector: Vector) -> Vector:
+    solved: Vector = []
+    for i, entry in enumerate(vector):
+        solved.append((entry - _dot(lower[i], solved)) * inverse[i])
+    return solved
+
+
+def _backward(lower: Matrix, inverse: Vector, vector: Vector) -> Vector:
+    solved: Vector = []
+    for i in reversed(range(len(vector))):
+        solved.insert(
+            0, (vector[i] - _dot([row[i] for row in lower[i + 1 :]], solved)) * inverse[i]
+        )
+    return solved
+
+
+def solve(matrix: Any, vector: Any) -> Any:
+    """For a small positive semi-definite matrix. It vmaps without a LAPACK call per row."""
+    lower, inverse = _cholesky(matrix)
+    return namespace(matrix).stack(
+        _backward(lower, inverse, _forward(lower, inverse, list(vector)))
+    )
+
+
+def _tridiagonalise(matrix: Matrix) -> tuple[Vector, Vector, list[Vector]]:
+    xp = namespace(matrix[0][0])
+    diagonal, off, reflections = [], [], []
+    while len(matrix) > 2:
+        column, rest = [row[0] for row in matrix[1:]], [row[1:] for row in matrix[1:]]
+        norm = xp.sqrt(_dot(column, column))
+        image = xp.where(column[0] < 0, norm, -norm)
+        scale = 1 / xp.sqrt(norm * (norm + abs(column[0])) + _TINY)
+        v = [(column[0] - image) * scale] + [x * scale for x in column[1:]]
+        p = [_dot(row + [below[i] for below in rest[i + 1 :]], v) for i, row in enumerate(rest)]
+        along = _dot(p, v) / 2
+        w = [a - along * b for a, b in zip(p, v, strict=True)]
+        diagonal.append(matrix[0][0])
+        off.append(image)
+        reflections.append(v)
+        matrix = [
+            [x - v[i] * w[j] - w[i] * v[j] for j, x in enumerate(row)] for i, row in enumerate(rest)
+        ]
+    return diagonal + [row[-1] for row in matrix], off + [row[0] for row in matrix[1:]], reflections
+
+
+def _largest_root(diagonal: Vector, off: Vector) -> Any:
+    """From above, where Laguerre's iteration cannot overshoot. The trace is 1."""
+    xp, size, squares = namespace(diagonal[0]), len(diagonal), [x * x for x in off]
+    if size == 2:
+        return sum(diagonal) / 2 + xp.sqrt(((diagonal[0] - diagonal[1]) / 2) ** 2 + squares[0])
+
+    def improve(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        # The pivots of x - T multiply to the characteristic polynomial. `slope` and `curve`
+        # are a pivot's two derivatives, divided by the pivot.
+        x, above = state[0], True
+        inverse = slope = curve = first = second = 0.0
+        for a, b in zip(diagonal, [0.0, *squares], strict=True):
+            carried = b * inverse
+            inverse = 1 / (x - a - carried)
+            above &= (inverse > 0) & (inverse < 1e100)
+            curve = carried * (curve - 2 * slope**2) * inverse
+            slope = (1 + carried * slope) * inverse
+            first, second = first + slope, second + slope**2 - curve
+        step = size / (first + xp.sqrt(abs((size - 1) * (size * second - first**2))))
+        step = xp.where(above, step, 0.0)
+        return x - step, xp.any(step > 1e-14)
+
+    state = xp.sqrt(_dot(diagonal, diagonal) + 2 * sum(squares)) * (1 + 1e-15), xp.array(True)
+    if xp is not np:
+        return jax.lax.while_loop(lambda state: state[1], improve, state)[0]
+    while state[1]:
+        state = improve(state)
+    return state[0]
+
+
+def _inverse_iteration(diagonal: Vector, off: Vector, value: Any) -> Vector:
+    """Just above the top eigenvalue the shifted matrix is definite, and needs no pivoting."""
+    size, shift = len(diagonal), value + 1e-13
+    inverses, ratios = [1 / (shift - diagonal[0])], []
+    for a, b in zip(diagonal[1:], off, strict=True):
+        ratios.append(b * inverses[-1])
+        inverses.append(1 / (shift - a - b * ratios[-1]))
+    x: Vector = [math.sqrt(i + 2) for i in range(size)]
+    for _ in range(2):
+        for i in range(1, size):
+            x[i] = x[i] + ratios[i - 1] * x[i - 1]
+        x[-1] = x[-1] * inverses[-1]
+        for i in reversed(range(size - 1)):
+            x[i] = x[i] * inverses[i] + ratios[i] * x[i + 1]
+    return x
+
+
+def _of_two(diagonal: Vector, off: Vector, value: Any) -> Vector:
+    """From the row that does not cancel. In a tie, where both rows are zero, any vector will do."""
+    xp, is_first = namespace(value), diagonal[0] >= diagonal[1]
+    gap = value - xp.minimum(*diagonal)
+    return [xp.where(side, gap, off[0]) + 1e-100 for side in (is_first, ~is_first)]

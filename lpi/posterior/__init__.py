@@ -1,0 +1,1 @@
+"""The posterior under a change: exact, reweighted, carried or refitted."""

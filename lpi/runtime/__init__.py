@@ -1,0 +1,1 @@
+"""How lpi runs JAX: precision, compiling, batching, threads, and other libraries' private names."""

@@ -1,0 +1,77 @@
+"""Compile a function no harder than its work repays. Most run once, on little data."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from lpi.runtime.precision import float64
+
+# JAX 0.10 compiles small CPU programs twice as fast without these. Later ones drop the option.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+
+# Optimising an operation takes about as long as it saves on this many numbers.
+_WORTH_OPTIMISING = 100_000
+_TRIPS_OF_A_WHILE_LOOP = 20
+
+
+def jit(function: Callable[..., Any], optimise: bool = True, **options: Any) -> Any:
+    """`jax.jit` for a top-level call."""
+    is_quick = not optimise and jax.default_backend() == "cpu"
+    chosen = _OPTIONS | (_UNOPTIMISED if is_quick else {})
+    return jax.jit(function, compiler_options=chosen or None, **options)
+
+
+class Tiered:
+    """A function that is compiled quickly at first, and optimised once its work has added up."""
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._tier = cache(partial(jit, function, **options))  # late, since it starts the backend
+        self._work = 0.0
+
+    def for_work(self, work: float) -> Any:
+        self._work += work
+        return self._tier(self._work >= _WORTH_OPTIMISING)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, jitted in float64. It returns NumPy arrays, which stay float64 outside."""
+    tiers, works = Tiered(function), {}
+
+    def call(*arguments: Any) -> Any:
+        key = shapes_of(arguments)
+        with float64():
+            if key not in works:
+                works[key] = work_of(tiers.for_work(0).trace(*arguments).jaxpr.jaxpr)
+            return jax.device_get(tiers.for_work(works[key])(*arguments))
+
+    return call
+
+
+def shapes_of(tree: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *map(np.shape, leaves)
+
+
+def equations(jaxpr: Any, trips: int = 1) -> Iterator[tuple[Any, int]]:
+    """Every equation at any depth, and about how many times it runs."""
+    for equation in jaxpr.eqns:
+        yield equation, trips
+        loops = {"while": _TRIPS_OF_A_WHILE_LOOP, "scan": equation.params.get("length")}
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner, trips * loops.get(equation.primitive.name, 1))  # type: ignore[operator]
+
+
+def largest_output(equation: Any) -> int:
+    return max((math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars), default=1)
+
+
+def work_of(jaxpr: Any) -> float:
+    """The numbers that an average operation computes in one call."""
+    sizes = [trips * largest_output(equation) for equation, trips in equations(jaxpr)]
+    return sum(sizes) / max(len(sizes), 1)

@@ -1,0 +1,22 @@
+"""Find an index that is out of range. JAX would silently read the last entry in its place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from lpi.runtime.compiling import compiled, equations
+from lpi.runtime.precision import float64
+
+
+def index_out_of_range(function: Callable[..., Any], *arguments: Any) -> str:
+    """What is wrong with the first such index at these arguments; empty if there is none."""
+    with float64():
+        jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    if not any(eq.primitive.name in ("gather", "dynamic_slice") for eq, _ in equations(jaxpr)):
+        return ""
+    from jax.experimental import checkify
+
+    checked = checkify.checkify(function, checkify.index_checks)
+    message = compiled(lambda *given: checked(*given)[0])(*arguments).get() or ""
+    return message.rpartition(": ")[2].strip(" .")

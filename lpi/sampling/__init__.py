@@ -1,0 +1,1 @@
+"""Samplers, and checks on what a sampler drew."""

@@ -1,1 +1,0 @@
-"""Turn a fit, or draws and a prior, into a Problem."""
