@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.density import Density
 from lpi.distributions.weighting import weighted_by
 from lpi.errors import InputError, listing
 from lpi.families.family import Family
-from lpi.families.hyperparameters import Layout, Values, entry_labels, plain
+from lpi.families.hyperparameters import Layout, entry_labels, plain
 from lpi.families.prior import Prior
 from lpi.families.sample import Draws, Sample
 from lpi.families.user_family import builder, by_keyword, check_hyper, layout_of

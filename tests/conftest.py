@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from lpi.analysis.reweighted_predictions import Predictions
+from lpi.arrays import Values
 from lpi.errors import InputError
 from lpi.families.family import Family
-from lpi.families.hyperparameters import Values
 from lpi.numerics.eigen.batched import MOST_COMPILED, top_pair, top_pairs
 from lpi.posterior.exact import FamilyPosterior
 from lpi.posterior.interface import ERRORS, MOMENTS, Posterior, Results

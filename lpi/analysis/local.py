@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lpi.arrays import Values
 from lpi.calibration import kl_to_probability, probability_to_kl
 from lpi.errors import InputError
 from lpi.families.family import Family
 from lpi.families.fisher import covariance
-from lpi.families.hyperparameters import Values, plain
+from lpi.families.hyperparameters import plain
 from lpi.families.sample import Sample
 from lpi.numerics.eigen import dense
 from lpi.numerics.eigen.sampled import top_eigenvalue

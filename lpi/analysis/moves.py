@@ -7,9 +7,10 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from lpi.analysis.local import Influence
+from lpi.arrays import Values
 from lpi.calibration import probability_to_kl
 from lpi.distributions.structure import element_constraint
-from lpi.families.hyperparameters import Hyperparameter, Values, ties_entries
+from lpi.families.hyperparameters import Hyperparameter, ties_entries
 from lpi.problem import Bound, Problem
 
 WORST_STEP = 0.75

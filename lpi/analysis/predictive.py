@@ -13,10 +13,11 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from lpi.analysis.local import Influence, Metric, of_matrix
+from lpi.arrays import Values
 from lpi.distributions.repair import bounded_log_prob
 from lpi.distributions.structure import is_built_in
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Layout, Values
+from lpi.families.hyperparameters import Layout
 from lpi.families.sample import Draws
 from lpi.numerics.mcse import batch_slices
 from lpi.problem import Predictand

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lpi.analysis.predictive import Prediction
-from lpi.families.hyperparameters import Values
+from lpi.arrays import Values
 from lpi.numerics.eigen import dense
 from lpi.posterior.interface import Results
 from lpi.posterior.sampled import Reweighted

@@ -9,8 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from lpi.analysis.evaluate import WEIGHTS, Evaluator
+from lpi.arrays import Values
 from lpi.errors import InputError, unknown_name
-from lpi.families.hyperparameters import Values, as_numbers, entry_labels
+from lpi.families.hyperparameters import as_numbers, entry_labels
 from lpi.posterior.interface import ERRORS, MOMENTS
 from lpi.problem import Problem
 from lpi.runtime.batching import sweeping

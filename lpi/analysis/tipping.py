@@ -9,9 +9,10 @@ from scipy.special import ndtri
 
 from lpi.analysis.evaluate import Evaluator, shifted_points
 from lpi.analysis.local import metric_of
+from lpi.arrays import Values
 from lpi.calibration import kl_to_probability
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Values, plain, show
+from lpi.families.hyperparameters import plain, show
 from lpi.numerics.eigen import dense
 from lpi.posterior.interface import MOMENTS, indicators
 from lpi.runtime.batching import take

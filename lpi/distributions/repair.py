@@ -1,5 +1,6 @@
 """Log-densities whose derivatives are right where NumPyro's are NaN, missing or silently zero."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -8,13 +9,20 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
-from numpyro.distributions import conjugate, constraints
+from numpyro.distributions import constraints
 
+from lpi.distributions.counts import COUNT_REPAIRS
 from lpi.distributions.recipe import describe
-from lpi.distributions.structure import bounds, is_whole_line, parts, peel, within_bounds
+from lpi.distributions.structure import (
+    bounds,
+    is_numpyro,
+    is_whole_line,
+    parts,
+    peel,
+    within_bounds,
+)
 from lpi.distributions.validation import bounds_enforced, runs_users_code
 from lpi.numerics.special import log_beta
-from lpi.runtime.patches import patched
 
 _MOST_UNROLLED = 8
 
@@ -156,6 +164,7 @@ REPAIRS: dict[type, type] = {
     dist.MixtureGeneral: Mixture,
     dist.RightTruncatedDistribution: Truncated,
     dist.TwoSidedTruncatedDistribution: Truncated,
+    **COUNT_REPAIRS,
 }
 
 
@@ -163,7 +172,9 @@ def repaired(distribution: Any) -> Any:
     """The same distribution, built from the classes above where it needs them."""
     core = peel(distribution).core
     is_wrapper = type(core) in (dist.TransformedDistribution, dist.MixtureSameFamily, Tempered)
-    if type(core) in REPAIRS or (is_wrapper and any(type(p) in REPAIRS for p in parts(core))):
+    kinds = {type(part) for part in parts(core)}
+    wraps_counts = is_numpyro(type(core)) and kinds & set(COUNT_REPAIRS)
+    if type(core) in REPAIRS or wraps_counts or (is_wrapper and kinds & set(REPAIRS)):
         recipe, values = describe(distribution)
         return recipe.build(values, REPAIRS)
     return distribution
@@ -175,9 +186,7 @@ def log_prob(distribution: Any, value: Any) -> jax.Array:
     if mask is not True:
         keep = jnp.reshape(mask, jnp.shape(mask) + (1,) * core.event_dim)
         value = jnp.where(keep, value, _interior(core, value))
-    # One patch reaches the beta-binomial and negative binomial, however they are nested.
-    with patched(conjugate, "betaln", lambda a, b: log_beta(1.0 * a, 1.0 * b)):
-        each = bounded_log_prob(core, value)
+    each = bounded_log_prob(core, value)
     each = jnp.ravel(each if mask is True else jnp.where(mask, each, 0.0))
     # XLA adds a few terms six times as fast as it reduces so short an axis.
     return sum(each[1:], each[0]) if 1 < len(each) <= _MOST_UNROLLED else jnp.sum(each)
@@ -185,7 +194,7 @@ def log_prob(distribution: Any, value: Any) -> jax.Array:
 
 def bounded_log_prob(distribution: Any, value: Any) -> jax.Array:
     """The log density of each event."""
-    with bounds_enforced(runs_users_code(distribution)):
+    with bounds_enforced(COUNT_REPAIRS) if runs_users_code(distribution) else nullcontext():
         if is_whole_line(*bounds(distribution)):
             return distribution.log_prob(value)
         inside = within_bounds(distribution, jnp.asarray(value))

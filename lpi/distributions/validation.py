@@ -4,37 +4,43 @@
 also rejects a simplex that was saved with six digits, so only its test of the bounds is kept.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import jax.numpy as jnp
 from numpyro.distributions import Distribution
-from numpyro.distributions.distribution import validation_enabled
 
+from lpi.arrays import Array
 from lpi.distributions.density import Density
 from lpi.distributions.structure import constraint_bounds, is_whole_line, parts
-from lpi.runtime.patches import patched
+from lpi.runtime import patches
 
 
-@contextmanager
-def bounds_enforced(enforced: bool = True) -> Iterator[None]:
-    with (
-        validation_enabled(enforced),
-        patched(Distribution, "validate_args", lambda self, strict=True: None),
-        patched(Distribution, "_validate_sample", _is_within_bounds),
-    ):
-        yield
+def bounds_enforced(
+    swaps: Mapping[type, type] = MappingProxyType({}),
+) -> AbstractContextManager[None]:
+    """For the distributions that this thread makes. `swaps` names classes to make instead."""
+
+    def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distribution:
+        made = patches.unchecked(swaps.get(kind, kind), args, kwargs)
+        if kwargs.get("validate_args") is not False:
+            patches.check_values(made, partial(_is_within_bounds, made))
+        return made
+
+    return patches.inside(construct=construct)
 
 
-def runs_users_code(distribution: Any) -> bool:
+def runs_users_code(distribution: Distribution) -> bool:
     return any(
         isinstance(part, Density) or not type(part).__module__.startswith(("numpyro.", "lpi."))
         for part in parts(distribution)
     )
 
 
-def _is_within_bounds(distribution: Any, value: Any) -> Any:
+def _is_within_bounds(distribution: Distribution, value: Array) -> Array | bool:
     lower, upper = constraint_bounds(distribution.support)
     if is_whole_line(lower, upper):
         return True

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.recipe import describe
 from lpi.distributions.structure import peel
-from lpi.families.hyperparameters import Hyperparameter, Layout, Values
+from lpi.families.hyperparameters import Hyperparameter, Layout
 from lpi.families.integration import Integrator
 from lpi.families.parameterised import Parameterised, reference_of
 from lpi.runtime.batching import Mapped, row_count

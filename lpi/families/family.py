@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.arrays import Values
 from lpi.distributions import structure
 from lpi.distributions.charts import chart
 from lpi.distributions.recipe import Unreadable
@@ -17,7 +18,7 @@ from lpi.errors import InputError, listing, unknown_name
 from lpi.families import closed_form
 from lpi.families.elementwise import ElementwiseIntegrator, one_element
 from lpi.families.fisher import Fisher, from_scores
-from lpi.families.hyperparameters import Layout, Values
+from lpi.families.hyperparameters import Layout
 from lpi.families.integration import Integrator
 from lpi.families.parameterised import Parameterised, reference_of
 from lpi.families.sample import Sample, draw

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.families.family import Family
 from lpi.families.fisher import Fisher
-from lpi.families.hyperparameters import Values
 from lpi.families.parameterised import PARENTS
 from lpi.numerics.mcse import BATCHES
 from lpi.numerics.pareto import tail_shape

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.arrays import Values
 from lpi.distributions.structure import element_constraint
 from lpi.errors import InputError
 from lpi.runtime.precision import namespace
 
 MOST_HYPERPARAMETERS = 5000
 
-Values = dict[str, Any]
 
 _SYMMETRIC = (
     constraints.positive_definite,

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import ImproperUniform
 
+from lpi.arrays import Values
 from lpi.distributions.charts import chart
 from lpi.distributions.repair import log_prob
 from lpi.distributions.structure import is_built_in, peel
 from lpi.distributions.weighting import locations, weighted_by
-from lpi.families.hyperparameters import Values
 from lpi.families.parameterised import Parameterised, reference_of
 from lpi.numerics.quadrature.adaptive import (
     ACCEPTED_ERROR,

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import log_prob
-from lpi.families.hyperparameters import Layout, Values
+from lpi.families.hyperparameters import Layout
 from lpi.runtime.batching import each
 from lpi.runtime.precision import inspect_traced
 

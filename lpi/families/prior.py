@@ -5,8 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.families.fisher import Fisher, add_up
-from lpi.families.hyperparameters import Layout, Values
+from lpi.families.hyperparameters import Layout
 from lpi.runtime.batching import row_count
 
 

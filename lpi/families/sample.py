@@ -11,10 +11,10 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.infer import MCMC, NUTS
 
+from lpi.arrays import Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.structure import bounds
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Values
 from lpi.families.parameterised import Parameterised
 from lpi.numerics.mcse import r_hat
 from lpi.runtime.batching import Mapped

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import repaired
 from lpi.distributions.structure import is_built_in
-from lpi.families.hyperparameters import Values
 from lpi.families.parameterised import Parameterised, reference_of
 from lpi.families.sample import Sample
 from lpi.numerics.importance import is_reliable, smooth, weights_kl

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
+from lpi.arrays import Values
 from lpi.distributions.structure import arguments
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Hyperparameter, Layout, Values, ties_entries
+from lpi.families.hyperparameters import Hyperparameter, Layout, ties_entries
 from lpi.families.parameterised import Parameterised
 from lpi.runtime.compiling import compiled
 

@@ -3,13 +3,13 @@
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lpi.errors import InputError
+from lpi.runtime.patches import ignoring
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -66,7 +66,7 @@ def read_csv(path: Path) -> CsvFile:
         options["skiprows"] = [i for i, line in _lines(path) if i < start or _COMMENT.match(line)]
     options["skipinitialspace"] = any(f"{separator} " in line for _, line in lines[first:])
     # low_memory=False would silence this too, at the price of pandas' parallel reader.
-    mixed_types = warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning)
+    mixed_types = ignoring(pandas.errors.DtypeWarning)
     try:
         with reading(path), mixed_types:
             table = pandas.read_csv(path, encoding="utf-8-sig", **options)

@@ -9,12 +9,12 @@ import numpy as np
 from numpyro.distributions import Distribution
 from scipy.special import xlogy
 
+from lpi.arrays import Values
 from lpi.distributions.charts import chart
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.weighting import weighted_by
 from lpi.errors import InputError, warn_of
 from lpi.families.family import as_key
-from lpi.families.hyperparameters import Values
 from lpi.families.integration import Integrator, joint
 from lpi.families.sample import has_sampler
 from lpi.information.channels import channel_of, integrator_of, model_of

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from lpi.arrays import Values
 from lpi.distributions.structure import bounds
 from lpi.distributions.support import contains
 from lpi.errors import InputError, listing
 from lpi.families.family import Family
-from lpi.families.hyperparameters import Layout, Values
+from lpi.families.hyperparameters import Layout
 from lpi.families.sample import Draws, Sample, merge_chains
 from lpi.models.constants import NOT_ASSESSED
 from lpi.models.discovery import Discovery

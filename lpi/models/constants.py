@@ -9,10 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
+from lpi.arrays import Values
 from lpi.distributions.recipe import Slot
 from lpi.distributions.structure import element_constraint, on_boundary
 from lpi.errors import listing
-from lpi.families.hyperparameters import Values
 from lpi.models.dataflow import Dataflow, Flow, Latent, Scale, Use
 from lpi.models.program import Key, Program, TracedSite
 from lpi.runtime.batching import Mapped

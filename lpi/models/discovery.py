@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from lpi.arrays import Values
 from lpi.distributions import structure
 from lpi.errors import InputError, listing
-from lpi.families.hyperparameters import Hyperparameter, Layout, Values, ties_entries
+from lpi.families.hyperparameters import Hyperparameter, Layout, ties_entries
 from lpi.models.constants import NOT_ASSESSED, STRUCTURE, Argument, Constants
 from lpi.models.program import REBUILD_ERRORS, Program
 from lpi.models.selection import NOT_CHOSEN, Selection

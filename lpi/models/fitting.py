@@ -8,9 +8,9 @@ import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_value
 from tqdm import tqdm
 
+from lpi.arrays import Values
 from lpi.errors import InputError
 from lpi.families.family import as_key
-from lpi.families.hyperparameters import Values
 from lpi.models.fit import Fit, Model
 from lpi.sampling.nuts import Chains
 

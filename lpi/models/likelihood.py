@@ -5,8 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from lpi.arrays import Values
 from lpi.errors import InputError, listing
-from lpi.families.hyperparameters import Values, entry_labels
+from lpi.families.hyperparameters import entry_labels
 from lpi.families.sample import Draws, merge_chains
 from lpi.models.fit import Fit
 from lpi.models.program import Key, Program, TracedSite

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.errors import InputError, listing, unknown_name
-from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws
 from lpi.models.fit import Model
 from lpi.models.likelihood import refuse_subsample

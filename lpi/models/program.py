@@ -14,13 +14,13 @@ import numpyro.distributions as dist
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 
+from lpi.arrays import Values
 from lpi.distributions.recipe import Recipe, Unreadable, describe
 from lpi.distributions.structure import element_constraint, is_built_in, peel
 from lpi.distributions.validation import bounds_enforced
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Values
 from lpi.models.fit import Model
-from lpi.runtime.patches import patched
+from lpi.runtime import patches
 from lpi.runtime.precision import precision, widen
 
 # (site, a slot's number or "value", "mask", "scale", "log_prob", "pointwise" or "mismatch")
@@ -50,7 +50,7 @@ class TracedSite:
 
 def reparam_replaced(process: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
     """A `reparam` handler hides a site's own prior from every handler outside it."""
-    return patched(handlers.reparam, "process_message", process)
+    return patches.inside(reparam=process)
 
 
 @contextmanager

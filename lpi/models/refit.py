@@ -11,9 +11,9 @@ import jax
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from lpi.arrays import Values
 from lpi.distributions.recipe import describe
 from lpi.errors import InputError
-from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws, Refit
 from lpi.models.fit import Fit, Model
 from lpi.models.fitting import nuts_chain

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.errors import InputError, unknown_name
-from lpi.families.hyperparameters import Values, as_finite
+from lpi.families.hyperparameters import as_finite
 from lpi.models.constants import Argument
 from lpi.models.fit import Model
 from lpi.models.program import Program, model_arguments

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import repaired
 from lpi.errors import InputError, listing
 from lpi.families.family import Family
 from lpi.families.hierarchy import Averaged, ignores_parents
-from lpi.families.hyperparameters import Values
 from lpi.families.parameterised import PARENTS
 from lpi.families.prior import Block, Prior
 from lpi.families.sample import has_sampler

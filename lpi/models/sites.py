@@ -7,10 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.repair import Tempered, log_prob
 from lpi.distributions.structure import bounds, element_constraint
 from lpi.distributions.support import snap
-from lpi.families.hyperparameters import Hyperparameter, Values, entry_labels, ties_entries
+from lpi.families.hyperparameters import Hyperparameter, entry_labels, ties_entries
 from lpi.models.constants import Argument
 from lpi.models.program import Key, Program
 from lpi.runtime.precision import widen

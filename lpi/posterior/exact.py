@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.distributions.charts import chart
 from lpi.families.family import Family
-from lpi.families.hyperparameters import Values
 from lpi.families.integration import Integrator, joint, varying
 from lpi.families.parameterised import Parameterised
 from lpi.numerics import weighted

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lpi.families.hyperparameters import Values
+from lpi.arrays import Values
 from lpi.numerics.mcse import BATCHES, batch_slices
 
 Results = dict[str, np.ndarray]

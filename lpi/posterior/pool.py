@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from lpi.analysis.diagnostics import unmixed
+from lpi.arrays import Values
 from lpi.errors import InputError, listing
-from lpi.families.hyperparameters import Values
 from lpi.families.sample import Draws, Sample, merge_chains
 from lpi.numerics.importance import pooled_log_density
 from lpi.numerics.mcse import BATCHES
@@ -17,7 +17,6 @@ from lpi.problem import Problem
 from lpi.runtime.batching import Mapped, each, row_count
 from lpi.runtime.compiling import compiled
 from lpi.runtime.precision import float64
-from lpi.runtime.threads import serial_blas
 
 _POINTS_PER_CHUNK = 8
 _MOST_DIVERGENT = 0.02
@@ -153,7 +152,7 @@ class Pool:
     def _mixed(self) -> _Mixture:
         if self._mixture is None:
             own = self._at_each_fit(_stack(self.anchors))
-            with serial_blas():
+            if True:
                 mixture, groups = pooled_log_density(own) if len(own) > 1 else (own[0], np.zeros(1))
             groups = np.repeat(groups, row_count(self.fits[0]))
             self._mixture = _Mixture(*map(self._arrange, (mixture, own[0], groups)))

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lpi.arrays import Values
 from lpi.errors import InputError, unknown_name
-from lpi.families.hyperparameters import Values, entry_labels
+from lpi.families.hyperparameters import entry_labels
 from lpi.families.sample import Draws
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.index_checks import index_out_of_range

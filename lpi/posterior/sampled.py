@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.families.hyperparameters import Values
+from lpi.arrays import Values
 from lpi.families.sample import Draws
 from lpi.numerics import weighted
 from lpi.numerics.eigen.sampled import FOLDS, top_of_folds

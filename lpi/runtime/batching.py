@@ -81,7 +81,7 @@ class Mapped:
         def run(start: int) -> tuple[slice, Any]:
             where = slice(start, min(start + size, count))
             chunk = _padded(rows, where, size)
-            with jax.enable_x64(True):
+            with float64():
                 chunk = _place(chunk, PartitionSpec("rows"), spread) if spread else chunk
                 part = jax.tree.map(np.asarray, kernel(chunk, *shared))
             return where, take(part, slice(where.stop - start))

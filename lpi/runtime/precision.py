@@ -1,15 +1,13 @@
 """Run JAX in float64 without touching the user's settings."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import dtypes as jax_dtypes
-from numpyro.distributions.distribution import validation_enabled
 
-from lpi.runtime.patches import patched
+from lpi.runtime import patches
 
 
 @contextmanager
@@ -18,30 +16,18 @@ def precision(x64: bool, validate: bool = False) -> Iterator[None]:
 
     `validate` leaves it as the user has it, for running their model as their sampler did.
     """
-    checks = nullcontext() if validate else validation_enabled(False)
-    with jax.enable_x64(x64), checks, _fresh_conversions():
+    # lpi expects and handles NaN and infinity, as at a point that is not valid.
+    with (
+        jax.enable_x64(x64),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        patches.inside(construct=None if validate else patches.unchecked),
+    ):
         yield
 
 
 def float64() -> AbstractContextManager[None]:
     return precision(True)
-
-
-def _fresh_conversions() -> AbstractContextManager[Any]:
-    """JAX caches its copy of a NumPy array by identity, whatever the precision.
-
-    A user's array would reach lpi in the fit's float32, and lpi's float64 copy would then break
-    the user's next fit. A view is a new identity. JAX has no public switch for this.
-    """
-    convert = getattr(jax_dtypes, "canonicalize_value", None)
-    if convert is None or hasattr(convert, "__wrapped__"):
-        return nullcontext()
-
-    def fresh(value: Any) -> Any:
-        return convert(value.view() if type(value) is np.ndarray else value)
-
-    fresh.__wrapped__ = convert  # type: ignore[attr-defined]
-    return patched(jax_dtypes, "canonicalize_value", fresh)
 
 
 def inspect_traced(function: Callable[..., Any], *arguments: Any) -> Any:

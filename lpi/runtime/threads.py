@@ -5,13 +5,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 THREADS = min(os.cpu_count() or 1, 8)
 _CACHED_NUMBERS = 2**17
@@ -44,16 +41,5 @@ def by_blocks(function: Callable[[slice], Any], shape: tuple[int, ...], axis: in
         with np.errstate(**settings):
             return function(slice(start, start + width))
 
-    with serial_blas():
-        parts = list(in_threads(run, range(0, length, width)))
+    parts = list(in_threads(run, range(0, length, width)))
     return jax.tree.map(lambda *each: np.concatenate(each, axis=axis), *parts)
-
-
-def serial_blas() -> AbstractContextManager[Any]:
-    """On a busy machine, BLAS's threads make many small products a hundred times slower."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
