@@ -4,11 +4,10 @@ from lpi import calibration, information, plot, priors
 from lpi.distributions.density import Density
 from lpi.errors import InputError, ReliabilityWarning
 from lpi.problem import Problem
+from lpi.sources import from_draws, from_numpyro
 from lpi.verbs import (
     case_influence,
     fisher,
-    from_draws,
-    from_numpyro,
     influence,
     path,
     sweep,

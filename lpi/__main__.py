@@ -14,13 +14,15 @@ import jax
 import numpy as np
 
 from lpi import verbs
+from lpi.sources import from_draws
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
 from lpi.files.data_files import read_data
-from lpi.models.builder import ModelProblem
-from lpi.models.fit import Fit, Model
+from lpi.models.builder import problem_of
+from lpi.models.fit import Fit
+from lpi.models.model import Model
 from lpi.models.fitting import fit_by_nuts
 from lpi.models.likelihood import observed_sites
-from lpi.models.program import Key, Program, model_arguments, survey
+from lpi.models.program import Key, Program
 from lpi.models.selection import Selection
 from lpi.problem import Problem
 from lpi.runtime.index_checks import index_out_of_range
@@ -74,10 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--predictive", metavar="SITE", help="also assess predictions of this observed site")
     add(
         "--max-refits",
-        type=count,
-        default=0,
+        type=lambda text: text if text == "auto" else count(text),
+        default="auto",
         metavar="N",
-        help="refits for changes that the draws cannot support",
+        help="most runs for changes beyond reweighting; default: auto",
     )
     add = parser.add_argument_group("sampler").add_argument
     add("--chains", type=count, default=4, metavar="N", help="default: 4")
@@ -147,14 +149,15 @@ def _problem(options: argparse.Namespace) -> Problem:
     choice = {"hyper": options.hyper, "exclude": options.exclude, "elementwise": elementwise}
     if options.draws:
         _progress("Reading the draws.")
-        return verbs.from_draws(options.draws, prior, (), data, **choice)
-    return ModelProblem(_fit(prior, data, options), Selection.of(**choice))
+        return from_draws(options.draws, prior, (), data, **choice)
+    selection = Selection.of(**choice)
+    program = selection.program(Model(prior, (), data, bool(jax.config.jax_enable_x64)))
+    return problem_of(_fit(program, options), program, selection)
 
 
-def _fit(function: Any, data: dict[str, Any], options: argparse.Namespace) -> Fit:
-    model = Model(function, (), data, bool(jax.config.jax_enable_x64))
-    unset = [name for name, value in model_arguments(model).items() if value is None]
-    program = Program(model, survey(model))
+def _fit(program: Program, options: argparse.Namespace) -> Fit:
+    model = program.model
+    unset = [name for name, value in model.arguments().items() if value is None]
     if not observed_sites(program):
         hint = f" that holds {', '.join(unset)}" if unset else ""
         raise InputError(
@@ -180,7 +183,7 @@ def _check_before_fitting(program: Program, options: argparse.Namespace) -> None
     for name in options.quantities or ():
         if name not in program.sites and name.rpartition("[")[0] not in program.sites:
             raise unknown_name(name, program.sites, "site")
-    arguments = model_arguments(program.model)
+    arguments = program.model.arguments()
     for name in (*(options.hyper or ()), *(options.exclude or ()), *(options.elementwise or ())):
         if name not in arguments and not any(
             f"{name}.".startswith(f"{s}.") for s in program.latents

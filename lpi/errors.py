@@ -6,11 +6,26 @@ from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
-    """The input cannot be analysed. The message names the cause and the remedy."""
+    """The input cannot be analysed. The message names the cause and the remedy.
+
+    >>> import lpi
+    >>> try:
+    ...     lpi.calibration.probability_to_kl(2)
+    ... except lpi.InputError as error:
+    ...     print(error)
+    q must be a probability between 0 and 1, such as 0.55.
+    """
 
 
 class ReliabilityWarning(UserWarning):
-    """An estimate was made, but its draws give reason to doubt it."""
+    """An estimate was made, but its draws give reason to doubt it.
+
+    Each call warns at most once, with all its reasons. To make that an error:
+
+    >>> import warnings, lpi
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", lpi.ReliabilityWarning)
+    """
 
 
 def unknown_name(name: object, known: Iterable[str], what: str) -> InputError:
@@ -27,7 +42,7 @@ def listing(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + more if names else "none"
 
 
-def warn_of(doubts: Sequence[str]) -> None:
+def warn_of(doubts: Sequence[object]) -> None:
     """One warning for all the doubts of a public call, attributed to its caller."""
     if doubts:
-        warnings.warn(" ".join(doubts), ReliabilityWarning, stacklevel=3)
+        warnings.warn(" ".join(map(str, doubts)), ReliabilityWarning, stacklevel=3)

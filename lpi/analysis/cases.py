@@ -10,9 +10,8 @@ from lpi.families.family import Family
 from lpi.numerics.eigen.dense import leading_sign
 from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import BATCHES, batch_error
-from lpi.posterior.exact import FamilyPosterior
-from lpi.posterior.quantities import Quantities
-from lpi.problem import Problem
+from lpi.problem.parts import Observations
+from lpi.posterior.interface import Posterior
 from lpi.runtime.batching import Mapped
 
 _MOST_HELD = 2**25
@@ -29,6 +28,8 @@ class CaseInfluence:
         pointwise: each one's posterior variance of its log-likelihood, and `pointwise_mcse`.
         curvature: the largest curvature of the posterior's KL in the weights, and its `mcse`.
         direction: the unit change of weights that attains it.
+
+    `lpi.case_influence` has an example.
     """
 
     labels: list[str] = field(repr=False)
@@ -51,18 +52,12 @@ class CaseInfluence:
         return "\n".join(lines)
 
 
-def case_influence(problem: Problem) -> CaseInfluence:
+def case_influence(observations: Observations, posterior: Posterior) -> CaseInfluence:
     """Never forms an n by n matrix, nor, when n is large, one of draws by observations."""
-    labels, log_likelihood, draws = problem.observations()
-    if (sample := problem.sample) is not None:
-        draws, shape, exact = draws or sample.flat, sample.shape, False
-        weights = np.full(shape[0] * shape[1], 1 / (shape[0] * shape[1] - 1))
-    else:
-        assert isinstance(problem.posterior, Family)
-        theta, weights, exact = FamilyPosterior(problem.posterior, Quantities(None, {})).weighted(
-            {}
-        )
-        draws, shape = {"theta": theta}, (1, len(theta))
+    labels, log_likelihood, draws = observations
+    fitted, exact = posterior.at_base(), posterior.is_exact
+    draws, shape = draws or fitted.flat, fitted.shape
+    weights = fitted.weights if exact else np.full(fitted.count, 1 / (fitted.count - 1))
     count, size = len(weights), len(labels)
     kernel = Mapped(log_likelihood, 512)
     held = list(kernel.chunks(draws)) if count * size <= _MOST_HELD else None
@@ -95,10 +90,16 @@ def case_influence(problem: Problem) -> CaseInfluence:
         if residual <= (1e-7 if exact else 1e-2) * values[-1]:
             break
         basis = np.linalg.qr(image)[0]
+    else:
+        if exact:
+            raise InputError(
+                f"The largest curvature did not settle in {_MOST_PASSES} passes, as many "
+                "directions nearly tie for it. Pass fewer observations."
+            )
     curvature, error, errors = float(values[-1]), 0.0, np.zeros(size)
     if not exact:
         whole = np.concatenate([part for _, part in held]) if held else projected
         curvature, error, _ = top_eigenvalue(whole.reshape(*shape, -1))
         errors = batch_error(batches * BATCHES)
     sign = leading_sign(direction[[np.argmax(np.abs(direction))]])
-    return CaseInfluence(labels, batches.sum(axis=0), errors, curvature, error, sign * direction)
+    return CaseInfluence(labels, batches.sum(axis=0), errors, curvature, error, np.asarray(sign * direction))

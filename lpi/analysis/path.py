@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lpi.analysis.evaluate import WEIGHTS, Evaluator, shifted_points
+from lpi.analysis.evaluate import Evaluator
+from lpi.posterior.interface import WEIGHTS
+from numpy.typing import ArrayLike
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Layout, as_finite
 from lpi.runtime.batching import take
@@ -18,7 +20,7 @@ _STEPS = 1.5 * np.linspace(-1, 1, 61) * np.abs(np.linspace(-1, 1, 61))
 _DIVERGENCES = ("prior_kl", "posterior_kl", "predictive_kl")
 
 
-def as_vector(direction: Any, layout: Layout) -> np.ndarray:
+def as_vector(direction: Mapping[str, ArrayLike] | ArrayLike, layout: Layout) -> np.ndarray:
     if isinstance(direction, Mapping):
         for name, value in direction.items():
             if name not in layout.members:
@@ -37,7 +39,7 @@ def as_vector(direction: Any, layout: Layout) -> np.ndarray:
     return vector
 
 
-def path(evaluator: Evaluator, vector: np.ndarray, steps: Any) -> "xarray.Dataset":
+def path(evaluator: Evaluator, vector: np.ndarray, steps: ArrayLike | None) -> "xarray.Dataset":
     import xarray
 
     problem = evaluator.problem
@@ -45,7 +47,7 @@ def path(evaluator: Evaluator, vector: np.ndarray, steps: Any) -> "xarray.Datase
     if not length > 0:
         raise InputError("The prior does not change along this direction. Choose another.")
     steps = _STEPS / length if steps is None else np.unique(as_finite("steps", steps))
-    points = shifted_points(problem, steps[:, None] * vector, evaluator.base)
+    points = evaluator.shifted(steps[:, None] * vector)
     wanted = [name for name in (*_DIVERGENCES, *WEIGHTS) if name in evaluator.available]
     invalid = ~evaluator.valid(points) | np.isnan(problem.prior.kl(points))
     inside = steps > np.max(steps[invalid & (steps < 0)], initial=-np.inf)
@@ -55,8 +57,7 @@ def path(evaluator: Evaluator, vector: np.ndarray, steps: Any) -> "xarray.Datase
             "The hyperparameters are not valid at any of these steps. Take smaller ones."
         )
     points = take(points, inside)
-    while evaluator.rescue(points, wanted):
-        pass
+    evaluator.survey(points)
     found = evaluator.evaluate(points, wanted)
     found["reliable"] &= ~np.isnan(found["posterior_kl"])
     for name in set(_DIVERGENCES[1:]) & set(wanted):

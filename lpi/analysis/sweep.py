@@ -8,26 +8,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from lpi.analysis.evaluate import WEIGHTS, Evaluator
-from lpi.arrays import Values
+from lpi.analysis.evaluate import Evaluator
+from lpi.arrays import Points
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import as_numbers, entry_labels
-from lpi.posterior.interface import ERRORS, MOMENTS
+from lpi.posterior.interface import SUMMARIES, WEIGHTS
+from numpy.typing import ArrayLike
+from lpi.numerics.summaries import QUANTILES
 from lpi.problem import Problem
 from lpi.runtime.batching import sweeping
 
 if TYPE_CHECKING:
     import xarray
 
-_MOST_FOR_REFITS = 500
+_SURVEYED = 64
 _BLOCK_NUMBERS = 2**24
 _KEPT_WHEN_UNRELIABLE = ("reliable", *WEIGHTS)
+Axes = Mapping[str, ArrayLike]
 
 
 class Design:
     """The points of a sweep, made one block at a time."""
 
-    def __init__(self, problem: Problem, grid: Any, points: Any) -> None:
+    def __init__(self, problem: Problem, grid: Axes | None, points: Axes | None) -> None:
         given = points if grid is None else grid
         given = dict(given.items()) if hasattr(given, "columns") else given
         if (grid is None) == (points is None) or not isinstance(given, Mapping) or not given:
@@ -52,7 +55,7 @@ class Design:
         self.dims = tuple(self.axes) if self.is_grid else (_free_name("point", self.axes),)
         self.count = math.prod(self.shape)
 
-    def at(self, index: np.ndarray | slice) -> Values:
+    def at(self, index: np.ndarray | slice) -> Points:
         places: Any = [index] * len(self.axes)
         if self.is_grid:
             flat = np.arange(*index.indices(self.count)) if isinstance(index, slice) else index
@@ -69,7 +72,14 @@ class Design:
             points[name][(slice(None), *entry)] = chosen[label]
         return points
 
-    def _read(self, name: str, values: Any) -> np.ndarray:
+    def outline(self) -> Points:
+        """Both ends of each axis, at either end of the others, and points spread between."""
+        spread = np.linspace(0, self.count - 1, _SURVEYED).astype(int)
+        lengths = np.array(self.shape) - 1
+        ends = np.ravel_multi_index(tuple(np.diag(lengths)), self.shape)
+        return self.at(np.unique(np.concatenate([spread, ends, self.count - 1 - ends])))
+
+    def _read(self, name: str, values: ArrayLike) -> np.ndarray:
         problem = self.problem
         if name not in problem.base and name not in self._entries:
             if name in problem.skipped:
@@ -93,13 +103,13 @@ class Design:
         return array.astype(np.int64) if is_count else array
 
 
-def sweep(evaluator: Evaluator, design: Design, keep: Any) -> "xarray.Dataset":
+def sweep(evaluator: Evaluator, design: Design, keep: Collection[str] | None) -> "xarray.Dataset":
     import xarray
 
     wanted = _wanted(evaluator, keep)
     labels = evaluator.problem.layout.labels
     extra = {"posterior_direction": (_free_name("label", design.axes), labels)}
-    for name in {*MOMENTS, *ERRORS} & set(wanted):
+    for name in set(SUMMARIES) & set(wanted):
         extra[name] = _free_name("quantity", design.axes), evaluator.posterior.labels
     widths = {name: (len(extra[name][1]),) if name in extra else () for name in wanted}
     kinds = {name: bool if name in ("reliable", "refitted") else np.float64 for name in wanted}
@@ -112,19 +122,10 @@ def sweep(evaluator: Evaluator, design: Design, keep: Any) -> "xarray.Dataset":
         + sum(v[0].size for v in design.axes.values())
     )
 
-    def rescue(failing: np.ndarray) -> bool:
-        some = np.sort(np.random.default_rng(0).permutation(failing)[:_MOST_FOR_REFITS])
-        return bool(len(some)) and evaluator.rescue(design.at(some), wanted)
-
-    if evaluator.max_refits:
-        rescue(np.arange(design.count))
-    while True:
-        bar = tqdm(total=design.count, unit="point", delay=3, leave=False, desc="lpi.sweep")
-        with sweeping(), bar:
-            _fill(results, evaluator, design, max(1, _BLOCK_NUMBERS // numbers), bar)
-        if not (evaluator.max_refits and rescue(np.flatnonzero(~results["reliable"]))):
-            break
-
+    evaluator.survey(design.outline())
+    bar = tqdm(total=design.count, unit="point", delay=3, leave=False, desc="lpi.sweep")
+    with sweeping(), bar:
+        _fill(results, evaluator, design, max(1, _BLOCK_NUMBERS // numbers), bar)
     variables = {
         name: (
             design.dims + ((extra[name][0],) if name in extra else ()),
@@ -148,7 +149,7 @@ def _fill(
     evaluator: Evaluator,
     design: Design,
     largest: int,
-    progress: Any,
+    progress: tqdm,
 ) -> None:
     size = min(largest, evaluator.points_at_once)
     for start in range(0, design.count, size):
@@ -165,9 +166,10 @@ def _fill(
         progress.update(where.stop - start)
 
 
-def _wanted(evaluator: Evaluator, keep: Any) -> list[str]:
+def _wanted(evaluator: Evaluator, keep: Collection[str] | None) -> list[str]:
     if keep is None:
-        return evaluator.available
+        # A family's quantiles take an integral at each point, so they wait to be asked for.
+        return [name for name in evaluator.available if evaluator.sample or name not in QUANTILES]
     keep = [keep] if isinstance(keep, str) else list(keep)
     for name in keep:
         if name not in evaluator.available:

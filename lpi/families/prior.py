@@ -5,9 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Points, Values
 from lpi.families.fisher import Fisher, add_up
 from lpi.families.hyperparameters import Layout
+from lpi.notes import Omission, Omitted
 from lpi.runtime.batching import row_count
 
 
@@ -19,9 +20,9 @@ class Block(Protocol):
 
     @property
     def fisher(self) -> Fisher: ...
-    def fisher_at(self, points: Values) -> np.ndarray: ...
-    def kl(self, points: Values) -> np.ndarray: ...
-    def valid(self, points: Values) -> np.ndarray: ...
+    def fisher_at(self, points: Points) -> np.ndarray: ...
+    def kl(self, points: Points) -> np.ndarray: ...
+    def valid(self, points: Points) -> np.ndarray: ...
 
 
 class Prior:
@@ -36,12 +37,12 @@ class Prior:
         self.layout = layout.keep(self.kept)
         self.fisher = whole.keep(self.kept)
         self.inert = {
-            label: "not assessed: the prior does not change with it, to first order"
+            label: Omission(Omitted.NOT_ASSESSED, "the prior does not change with it, to first order")
             for label, kept in zip(layout.labels, self.kept, strict=True)
             if not kept
         }
 
-    def fisher_at(self, points: Values) -> np.ndarray:
+    def fisher_at(self, points: Points) -> np.ndarray:
         size = len(self.kept)
         matrices = np.zeros((row_count(points), size, size))
         for block, at in zip(self.blocks, self._places, strict=True):
@@ -50,19 +51,19 @@ class Prior:
                 matrices[:, at[:, None], at] += block.fisher_at(own) if own else block.fisher.matrix
         return matrices if self.kept.all() else matrices[:, self.kept][:, :, self.kept]
 
-    def kl(self, points: Values) -> np.ndarray:
+    def kl(self, points: Points) -> np.ndarray:
         """KL(each point ‖ the base); NaN where a point is invalid."""
         total = np.zeros(row_count(points))
         for block in self.blocks:
             total += block.kl(own) if (own := _own(block, points)) else 0
         return total
 
-    def valid(self, points: Values) -> np.ndarray:
+    def valid(self, points: Points) -> np.ndarray:
         holds = np.ones(row_count(points), bool)
         for block in self.blocks:
             holds &= block.valid(own) if (own := _own(block, points)) else True
         return holds
 
 
-def _own(block: Block, points: Values) -> Values:
+def _own(block: Block, points: Points) -> Points:
     return {name: value for name, value in points.items() if name in block.base}

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +12,20 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.infer import MCMC, NUTS
 
-from lpi.arrays import Values
+from lpi.arrays import Array, DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.structure import bounds
 from lpi.errors import InputError
 from lpi.families.parameterised import Parameterised
-from lpi.numerics.mcse import r_hat
+from lpi.numerics.convergence import r_hat
 from lpi.runtime.batching import Mapped
 from lpi.runtime.compiling import compiled
-from lpi.sampling.nuts import Chains
+from lpi.sampling.diagnostics import doubts_of
+from lpi.sampling.nuts import Job, Nuts, Plan
+from lpi.sampling.sample import Edges, Sample
+from lpi.sampling.target import Joint, Target
+from lpi.draws import Draws
+from numpyro.distributions import Distribution
 
 SAMPLER_DRAWS = 100_000
 NUTS_DRAWS = 20_000
@@ -27,39 +33,8 @@ _CHAINS = 4
 _MOST_DENSE = 30
 
 
-Draws = dict[str, np.ndarray]
 
-
-class Refit(NamedTuple):
-    draws: Draws
-    divergences: int
-
-
-@dataclass
-class Sample:
-    draws: Draws  # each shaped (chain, draw, ...)
-    log_density: Callable[[Values, Values], Any]  # of a point and one draw, up to a constant
-    scores: np.ndarray  # (chain, draw, coordinate)
-    divergences: int = 0
-    needed: Sequence[str] = ("theta",)  # the draws that `log_density` reads
-    refit: Callable[[Values, Any], Refit] | None = None  # new draws at a point, given a key
-    reach: Callable[[Values], Any] | None = None  # numbers that grow when the support widens
-    doubts: list[str] = field(default_factory=list)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.scores.shape[0], self.scores.shape[1]
-
-    @cached_property
-    def flat(self) -> Draws:
-        return merge_chains(self.draws)
-
-
-def merge_chains(draws: Draws) -> Draws:
-    return {name: value.reshape(-1, *value.shape[2:]) for name, value in draws.items()}
-
-
-def has_sampler(distribution: Any) -> bool:
+def has_sampler(distribution: Distribution) -> bool:
     try:
         repaired(distribution).sample(jax.random.key(0))
     except (NotImplementedError, ImportError):
@@ -67,46 +42,58 @@ def has_sampler(distribution: Any) -> bool:
     return True
 
 
-def draw(family: Parameterised, role: str, count: int | None, key: Any) -> Sample:
+def draw(family: Parameterised, role: str, count: int | None, key: PRNGKey) -> Sample:
     """By the family's own sampler, or else by NUTS."""
 
-    def log_density(point: Values, one: Values) -> Any:
+    def log_density(point: Values, one: Values) -> Array:
         return family.log_prob(point, one["theta"])
 
-    refit = None
+    refit = target = None
     if family.inspect(has_sampler):
         size = (1, count or SAMPLER_DRAWS)
         theta, ends = compiled(
             lambda key: (repaired(family.at({})).sample(key, size), bounds(family.at({})))
         )(key)
         _check_resolution(theta, ends, role)
-        draws, divergences = {"theta": theta}, 0
+        draws = Draws({"theta": theta})
     else:
-        refit = _nuts(family, role, count or NUTS_DRAWS)
-        draws, divergences = refit({}, key)
-        worst = float(np.max(r_hat(draws["theta"])))
-        if not worst < 1.1 or not np.abs(draws["theta"]).max() < 1e30:
+        joint = _joint(family, role)
+        refit = _nuts(joint, role, count or NUTS_DRAWS)
+        draws = refit({}, key)
+        worst = float(np.max(r_hat(draws.values["theta"])))
+        if not worst < 1.1 or not np.abs(draws.values["theta"]).max() < 1e30:
             raise InputError(
                 f"NUTS did not converge on the {role} (R-hat {worst:.2f}): it may be improper, or "
                 "have distant modes. Make it proper, or give the Density its own sample=."
             )
-    _, scores = Mapped(lambda one: family.score(log_density, {}, one))(merge_chains(draws))
+        target = cache(lambda: Target(joint, family.base))
+    _, scores = Mapped(lambda x: family.score(family.log_prob, {}, x))(draws.flat["theta"])
     if not np.isfinite(scores).all():
         label = family.layout.labels[int(np.argmin(np.isfinite(scores).all(axis=0)))]
         raise InputError(
             f"The derivative of the {role}'s log density in {label} is not finite at some of its "
             "draws. Check its support and sampler, or use a method other than Monte Carlo."
         )
-
-    def reach(point: Values) -> Any:
-        lower, upper = bounds(family.at(point))
-        return jnp.concatenate([-jnp.ravel(lower), jnp.ravel(upper)])
-
-    scores = scores.reshape(*draws["theta"].shape[:2], -1)
-    return Sample(draws, log_density, scores, divergences, refit=refit, reach=reach)
+    scores = scores.reshape(*draws.shape, -1)
+    doubts = doubts_of(draws) if refit else []
+    edges = _edges(family)
+    return Sample(draws, scores, log_density, ("theta",), edges, target, refit, doubts=doubts)
 
 
-def _check_resolution(theta: np.ndarray, ends: tuple[Any, Any], role: str) -> None:
+def _edges(family: Parameterised) -> Edges:
+    def at(point: Values) -> Array:
+        member = family.at(point)
+        lower, upper = (jnp.broadcast_to(end, member.shape()).ravel() for end in bounds(member))
+        return jnp.concatenate([-lower, upper])
+
+    def values(flat: DrawArrays) -> np.ndarray:
+        theta = flat["theta"].reshape(len(flat["theta"]), -1)
+        return np.hstack([-theta, theta])
+
+    return Edges(at, values)
+
+
+def _check_resolution(theta: np.ndarray, ends: tuple[Array, Array], role: str) -> None:
     if not np.issubdtype(theta.dtype, np.floating) or np.all(theta == np.round(theta)):
         return
     lost = ~np.isfinite(theta)
@@ -121,33 +108,44 @@ def _check_resolution(theta: np.ndarray, ends: tuple[Any, Any], role: str) -> No
         )
 
 
-def _nuts(family: Parameterised, role: str, count: int) -> Callable[[Values, Any], Refit]:
+def _joint(family: Parameterised, role: str) -> Joint:
     if family.inspect(lambda member: member.support.is_discrete):
         raise InputError(f"The {role} is discrete, so NUTS cannot draw it. Give it sample=.")
     shape = family.inspect(lambda member: biject_to(member.support).inverse_shape(member.shape()))
-    candidates = np.random.default_rng(0).uniform(-2, 2, (100, *shape))
 
-    def chain(point: Values, key: Any, index: Any) -> Any:
-        member = family.at(point)
+    def log_density(z: Array, point: Values) -> Array:
+        member, free = family.at(point), z.reshape(shape)
         transform = biject_to(member.support)
+        value = transform(free)
+        return log_prob(member, value) + jnp.sum(transform.log_abs_det_jacobian(free, value))
 
-        def potential(free: Any) -> Any:
-            value = transform(free)
-            return -log_prob(member, value) - jnp.sum(transform.log_abs_det_jacobian(free, value))
+    def constrain(z: Array, point: Values) -> Values:
+        return {"theta": biject_to(family.at(point).support)(z.reshape(shape))}
+
+    def unconstrain(one: Values, point: Values) -> Array:
+        return jnp.ravel(biject_to(family.at(point).support).inv(one["theta"]))
+
+    return Joint(log_density, constrain, unconstrain, ["theta"], ["theta"] * math.prod(shape))
+
+
+def _nuts(joint: Joint, role: str, count: int) -> Callable[[Values, PRNGKey], Draws]:
+    candidates = np.random.default_rng(0).uniform(-2, 2, (100, len(joint.owners)))
+
+    def job(point: Values, index: Array) -> Job:
+        def potential(z: Array) -> Array:
+            return -joint.log_density(z, point)
 
         usable = jnp.argsort(~jnp.isfinite(jax.vmap(potential)(candidates)))
-        dense = candidates[0].size <= _MOST_DENSE
-        kernel = NUTS(potential_fn=potential, dense_mass=dense, target_accept_prob=0.9)
-        mcmc = MCMC(kernel, num_warmup=1000, num_samples=-(-count // _CHAINS), progress_bar=False)
-        mcmc.run(key, init_params=jnp.asarray(candidates)[usable[index]])
-        return transform(mcmc.get_samples()), mcmc.get_extra_fields()["diverging"].sum()
+        finish = jax.vmap(lambda z: joint.constrain(z, point))
+        return Job(jnp.asarray(candidates)[usable[index]], potential=potential, finish=finish)
 
-    chains = Chains(chain, _CHAINS)
+    settings = {"dense_mass": len(joint.owners) <= _MOST_DENSE, "target_accept_prob": 0.9}
+    nuts = Nuts(job, Plan(_CHAINS, 1000, -(-count // _CHAINS), settings))
 
-    def refit(point: Values, key: Any) -> Refit:
-        theta, divergences = chains(point, key, np.arange(_CHAINS))
-        if np.any(np.ptp(theta, axis=1) == 0):
+    def refit(point: Values, key: PRNGKey) -> Draws:
+        draws = nuts(point, key, np.arange(_CHAINS))
+        if np.any(np.ptp(draws.values["theta"], axis=1) == 0):
             raise InputError(f"NUTS could not move on the {role}. Check its support and density.")
-        return Refit({"theta": theta}, int(divergences.sum()))
+        return draws
 
     return refit

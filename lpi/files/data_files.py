@@ -12,8 +12,8 @@ import numpy as np
 from lpi.errors import InputError, listing
 from lpi.files.columns import match_case
 from lpi.files.csv_files import as_numeric, is_number, read_csv, reading
-from lpi.models.fit import Model
-from lpi.models.program import Program, survey
+from lpi.models.model import Model
+from lpi.models.program import Program
 
 _SMALL = 100
 
@@ -77,7 +77,7 @@ class _Codes(np.ndarray):
 def _takes(function: Callable[..., Any], data: dict[str, Any]) -> bool:
     model = Model(function, (), data)
     try:
-        Program(model, survey(model))
+        Program(model)
     except InputError:
         raise
     except Exception:  # the user's code; a fault of its own shows when it is next run

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lpi.draws import Saved
+from lpi.draws import Draws
 from lpi.errors import InputError
-from lpi.families.sample import Draws
+from lpi.arrays import DrawArrays
 from lpi.files.draw_tables import from_csv, from_table, gathered
 from lpi.files.draw_trees import from_netcdf, from_tree
 
 
-def load(source: Any, wanted: Collection[str]) -> Saved:
+def load(source: Any, wanted: Collection[str]) -> Draws:
     """`wanted` holds the prior's names, which are never taken for a sampler's own columns."""
     if isinstance(source, str | os.PathLike):
         is_netcdf = Path(source).suffix.lower() in (".nc", ".nc4", ".netcdf", ".h5")
@@ -34,7 +34,7 @@ def load(source: Any, wanted: Collection[str]) -> Saved:
     )
 
 
-def _from_dict(source: Mapping[str, Any], wanted: Collection[str]) -> Saved:
+def _from_dict(source: Mapping[str, Any], wanted: Collection[str]) -> Draws:
     arrays = {}
     for name, value in source.items():
         try:
@@ -48,17 +48,17 @@ def _from_dict(source: Mapping[str, Any], wanted: Collection[str]) -> Saved:
     entries = [name for name in arrays if name.endswith("]") and name not in wanted]
     if entries and len({arrays[name].shape for name in entries}) == 1:
         found = gathered(np.stack([arrays.pop(name) for name in entries], axis=-1), entries, wanted)
-        return replace(found, draws=arrays | found.draws, has_chains=False)
-    return Saved(arrays, has_chains=False)
+        return replace(found, values=arrays | found.values, has_chains=False)
+    return Draws(arrays, has_chains=False)
 
 
-def _join(parts: Sequence[Saved], sources: Sequence[Any]) -> Saved:
+def _join(parts: Sequence[Draws], sources: Sequence[Any]) -> Draws:
     """One or more chains from each."""
 
-    def chained(part: Saved) -> Draws:
-        return part.draws if part.has_chains else {name: v[None] for name, v in part.draws.items()}
+    def chained(part: Draws) -> DrawArrays:
+        return part.values if part.has_chains else {name: v[None] for name, v in part.values.items()}
 
-    def shapes(part: Saved) -> Any:
+    def shapes(part: Draws) -> Any:
         return {name: value.shape[1:] for name, value in chained(part).items()}
 
     first = parts[0]
@@ -73,15 +73,15 @@ def _join(parts: Sequence[Saved], sources: Sequence[Any]) -> Saved:
                 f"{title} and {titles[0]} differ in their variables or their number of draws."
             )
 
-    def joined(each: Sequence[Draws]) -> Draws:
+    def joined(each: Sequence[DrawArrays]) -> DrawArrays:
         shared = [name for name in each[0] if all(name in one for one in each)]
         return {name: np.concatenate([one[name] for one in each]) for name in shared}
 
     return replace(
         first,
-        draws=joined(list(map(chained, parts))),
+        values=joined(list(map(chained, parts))),
         has_chains=True,
-        divergences=sum(part.divergences for part in parts),
+        divergences=sum(part.divergences or 0 for part in parts),
         log_prior=joined([part.log_prior for part in parts]),
         log_likelihood=lambda: joined([part.log_likelihood() for part in parts]),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lpi.draws import LOG_PRIOR_NAMES, TOTAL, Saved
+from lpi.draws import LOG_PRIOR_NAMES, TOTAL, Draws
 from lpi.errors import InputError, listing
 from lpi.files.columns import variables
 from lpi.files.csv_files import as_numeric, is_number, read_csv
@@ -19,7 +19,7 @@ _ORDER = {"draw", ".draw", "draw__", "iteration", ".iteration", "iter", "iter__"
 _APPROXIMATE = {"lp_approx__", "log_g__", ".log_weight"}
 
 
-def from_csv(path: Path, wanted: Collection[str]) -> Saved:
+def from_csv(path: Path, wanted: Collection[str]) -> Draws:
     table, comments, decimal = read_csv(path)
     settings = dict(re.findall(r"#\s*(\w+)\s*=\s*(\w+)", comments)[::-1])
     if settings.get("method", "sample") not in ("sample", "sampling"):
@@ -51,7 +51,7 @@ def _not_posterior_draws(where: Any, origin: str) -> InputError:
     )
 
 
-def from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = ".") -> Saved:
+def from_table(table: Any, wanted: Collection[str], where: Any, decimal: str = ".") -> Draws:
     if any(str(name).lower() in _CHAIN for name in table.index.names):
         table = table.reset_index()
     names = [str(name).strip() for name in table.columns]
@@ -128,10 +128,10 @@ def _as_matrix(
 
 def gathered(
     values: np.ndarray, names: list[str], wanted: Collection[str], columns: np.ndarray | None = None
-) -> Saved:
+) -> Draws:
     found = variables(names, wanted)
     columns = np.arange(len(names)) if columns is None else columns
-    return Saved(
+    return Draws(
         {name: _columns_of(values, columns[variable.columns]) for name, variable in found.items()},
         coordinates={name: variable.labels for name, variable in found.items() if variable.labels},
         counts_from_one=any(variable.counts_from_one for variable in found.values()),

@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lpi.draws import LOG_PRIOR_NAMES, TOTAL, Saved
+from lpi.draws import LOG_PRIOR_NAMES, TOTAL, Draws
 from lpi.errors import InputError
-from lpi.families.sample import Draws
+from lpi.arrays import DrawArrays
 from lpi.files.columns import match_case
 from lpi.files.csv_files import reading
 
 
-def from_netcdf(path: Path, wanted: Collection[str]) -> Saved:
+def from_netcdf(path: Path, wanted: Collection[str]) -> Draws:
     saved = _in_netcdf(path, lambda tree: from_tree(tree, wanted))
     return replace(saved, log_likelihood=lambda: _in_netcdf(path, _log_likelihood))
 
@@ -29,11 +29,11 @@ def _by_chain(name: Any, variable: Any) -> Any:
     return variable.transpose("chain", "draw", ...)
 
 
-def _log_likelihood(tree: Any) -> Draws:
+def _log_likelihood(tree: Any) -> DrawArrays:
     return {str(n): _by_chain(n, v).values for n, v in _group(tree, "log_likelihood").items()}
 
 
-def from_tree(tree: Any, wanted: Collection[str]) -> Saved:
+def from_tree(tree: Any, wanted: Collection[str]) -> Draws:
     posterior = _group(tree, "posterior") or getattr(tree, "data_vars", {})
     if not posterior:
         raise InputError("The ArviZ data has no posterior group.")
@@ -47,7 +47,7 @@ def from_tree(tree: Any, wanted: Collection[str]) -> Saved:
     if totals := [name for name in arrays if name in LOG_PRIOR_NAMES and name not in wanted]:
         log_prior[TOTAL] = arrays.pop(totals[0]).values
     statistics = _group(tree, "sample_stats")
-    return Saved(
+    return Draws(
         {
             name: variable.values
             for name, variable in arrays.items()

@@ -4,34 +4,37 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lpi.models.builder import ModelProblem
-from lpi.models.likelihood import observed_sites
+from lpi.errors import InputError
+from lpi.problem import Problem
+from lpi.sampling.sample import Sample
 from lpi.runtime.batching import Mapped
 
 if TYPE_CHECKING:
     import xarray
 
 
-def as_datatree(problem: ModelProblem) -> "xarray.DataTree":
+def as_datatree(problem: Problem) -> "xarray.DataTree":
     import xarray
 
     sample = problem.posterior
-    priors = Mapped(lambda draw: {site.name: site.log_prob({}, draw) for site in problem.varying})
+    if problem.log_priors is None or not isinstance(sample, Sample):
+        raise InputError("to_arviz needs a fit or draws; a Problem of families has none.")
+    priors = Mapped(problem.log_priors)
     groups = {
         "posterior": sample.flat,
         "log_prior": priors({n: sample.flat[n] for n in sample.needed}),
     }
-    if sites := observed_sites(problem.program):
+    if sites := problem.observed:
         _, log_likelihood, draws = problem.observations()
         terms = Mapped(log_likelihood, 512)(draws)
         pieces = np.split(
-            terms, np.cumsum([np.prod(site.elements, dtype=int) for site in sites])[:-1], axis=1
+            terms, np.cumsum([np.prod(shape, dtype=int) for shape in sites.values()])[:-1], axis=1
         )
         groups["log_likelihood"] = {
-            s.name: x.reshape(-1, *s.elements) for s, x in zip(sites, pieces, strict=True)
+            name: x.reshape(-1, *sites[name]) for name, x in zip(sites, pieces, strict=True)
         }
 
-    def dataset(arrays: dict[str, np.ndarray]) -> Any:
+    def dataset(arrays: dict[str, np.ndarray]) -> "xarray.Dataset":
         variables, coordinates = (
             {},
             dict(zip(("chain", "draw"), map(np.arange, sample.shape), strict=True)),
@@ -44,7 +47,7 @@ def as_datatree(problem: ModelProblem) -> "xarray.DataTree":
                 ("chain", "draw", *dims),
                 value.reshape(*sample.shape, *value.shape[1:]),
             )
-            labels: Any = problem.coordinates.get(name) or map(np.arange, value.shape[1:])
+            labels: Any = sample.draws.coordinates.get(name) or map(np.arange, value.shape[1:])
             coordinates |= dict(zip(dims, labels, strict=False))
         return xarray.Dataset(variables, coordinates)
 

@@ -9,16 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
-from lpi.arrays import Values
+from lpi.arrays import DrawArrays
 from lpi.distributions.recipe import Slot
 from lpi.distributions.structure import element_constraint, on_boundary
 from lpi.errors import listing
 from lpi.models.dataflow import Dataflow, Flow, Latent, Scale, Use
-from lpi.models.program import Key, Program, TracedSite
+from lpi.models.program import Key, Program
+from lpi.models.traced_sites import TracedSite
+from lpi.notes import Omission, Omitted
 from lpi.runtime.batching import Mapped
 
-STRUCTURE = "model structure: "
-NOT_ASSESSED = "not assessed: "
 
 _PROBES = 8
 _MATRIX_SCALES = {"covariance_matrix", "precision_matrix", "scale_tril"}
@@ -41,7 +41,7 @@ class Argument:
     constant: np.ndarray | None  # which entries are
     inputs: list[str]  # the latents and named model arguments that it is computed from
     name: str = ""
-    reason: str = ""  # why it is left out unless the user names it
+    omission: Omission | None = None  # why it is left out unless the user names it
 
     @property
     def is_partial(self) -> bool:
@@ -54,7 +54,7 @@ class Argument:
 class Constants:
     """The arguments of each latent site that could be read, and why the others could not."""
 
-    def __init__(self, program: Program, flat_draws: Values) -> None:
+    def __init__(self, program: Program, flat_draws: DrawArrays) -> None:
         self.program = program
         self.unreadable: dict[str, str] = {}
         self.arguments: dict[str, list[Argument]] = {}
@@ -83,13 +83,14 @@ class Constants:
             scale = Scale(1, True) if site.event_dim == 2 else Scale(size)
             latents[name] = Latent(size, scale if site.is_scale else None)
         names = [name for name, _ in self.program.inputs]
-        flows = Dataflow(latents).outputs(self.program.closed.jaxpr, names)
+        flows = Dataflow(latents).outputs(self.program.jaxpr, names)
         return dict(zip(self.program.keys, flows, strict=True))
 
-    def _probe(self, sites: Collection[TracedSite], flat_draws: Values) -> dict[Key, np.ndarray]:
+    def _probe(self, sites: Collection[TracedSite], flat_draws: DrawArrays) -> dict[Key, np.ndarray]:
         """Traced arguments at some draws, at far-off values, and at NaN."""
         names = {site.name for site in sites}
-        keys = [k for k in self.program.keys if k[0] in names and k[1] not in ("value", "log_prob")]
+        keys = [key for key in self.program.keys if key[0] in names]
+        keys = [key for key in keys if isinstance(key[1], int) or key[1] == "mismatch"]
         probes = {}
         for name in self.program.needs(keys):
             if name in self.program.latents:
@@ -131,27 +132,27 @@ class Constants:
             if argument.slot.constraint is None:
                 continue
             siblings = [a for a in arguments if a.slot.path[:-1] == argument.slot.path[:-1]]
-            argument.reason = self._role(argument, siblings, arguments, uses)
+            argument.omission = self._role(argument, siblings, arguments, uses)
 
     def _role(
         self, argument: Argument, siblings: list[Argument], every: list[Argument], uses: set[Use]
-    ) -> str:
+    ) -> Omission | None:
         slot, latents = argument.slot, self.program.latents
         if argument.value is None:
             flow = self._flows.get((argument.site, argument.index), Flow())
             if set(flow.uses.values()) == {Use.BARE} and set(argument.inputs) <= set(latents):
-                return STRUCTURE + f"it is the latent {listing(argument.inputs)}"
-            return STRUCTURE + (
+                return Omission(Omitted.STRUCTURE, f"it is the latent {listing(argument.inputs)}", True)
+            return Omission(Omitted.STRUCTURE,
                 f"computed from {listing(argument.inputs)}; to perturb a constant in that formula, "
                 "make it an argument of the model and name it in hyper"
             )
         if not np.isfinite(argument.value[argument.constant]).all():
-            return STRUCTURE + "an infinite bound"
+            return Omission(Omitted.STRUCTURE, "an infinite bound")
         has_latent_scale = any(
             other.slot.name in _SCALES and set(other.inputs) & set(latents) for other in siblings
         )
         if slot.name == "loc" and argument.equals(0) and has_latent_scale:
-            return STRUCTURE + "the zero centre of a prior whose scale is latent"
+            return Omission(Omitted.STRUCTURE, "the zero centre of a prior whose scale is latent")
         if slot.owner in _STANDARD_FAMILIES and _is_standard(siblings):
             is_affine_base = slot.path[0] == "base" and any(
                 other.slot.path[0] == "transform0" and other.slot.owner in _AFFINE
@@ -161,17 +162,17 @@ class Constants:
             if slot.name in {"loc", *_SCALES} and (
                 is_affine_base or is_whole and uses == {Use.SCALED}
             ):
-                return STRUCTURE + "the standard variable of a non-centred prior"
+                return Omission(Omitted.STRUCTURE, "the standard variable of a non-centred prior")
             if slot.name == "loc" and is_whole and uses == {Use.RECENTRED}:
-                return STRUCTURE + "the zero centre of offsets from a latent mean"
+                return Omission(Omitted.STRUCTURE, "the zero centre of offsets from a latent mean")
         if on_boundary(slot.constraint, argument.value)[argument.constant].any():
             if slot.name in ("low", "high"):
-                return ""
-            return NOT_ASSESSED + (
+                return None
+            return Omission(Omitted.NOT_ASSESSED,
                 "it lies on the boundary of its range, such as a weight of 0, where no Fisher "
                 "information exists"
             )
-        return ""
+        return None
 
     def _uses_of(self, name: str) -> set[Use]:
         """How a latent enters the densities of other sites."""
@@ -181,7 +182,7 @@ class Constants:
             if (
                 site.kind == "deterministic"
                 or site_name == name
-                or part in ("mismatch", "pointwise")
+                or part in ("mismatch", "pointwise", *site.support_parts)
             ):
                 continue
             if name in flow.uses and (part != "log_prob" or site.recipe is None):
@@ -209,9 +210,9 @@ def _is_standard(siblings: list[Argument]) -> bool:
 def _assign_names(arguments: list[Argument]) -> None:
     """`site.argument` where that is unambiguous, and the whole path otherwise."""
     everyone = Counter(argument.slot.name for argument in arguments)
-    perturbed = Counter(argument.slot.name for argument in arguments if not argument.reason)
+    perturbed = Counter(argument.slot.name for argument in arguments if not argument.omission)
     for argument in arguments:
         short = argument.slot.name
-        is_clear = everyone[short] == 1 or (not argument.reason and perturbed[short] == 1)
+        is_clear = everyone[short] == 1 or (not argument.omission and perturbed[short] == 1)
         is_clear &= argument.slot.path[0] == "component" or "component" not in argument.slot.path[0]
         argument.name = ".".join([argument.site, *([short] if is_clear else argument.slot.path)])

@@ -8,42 +8,56 @@ import numpy as np
 import numpyro
 from numpyro.distributions import Distribution
 
-from lpi.draws import Saved
+from lpi.draws import Draws
 from lpi.errors import InputError, listing, unknown_name
 from lpi.files.draw_formats import load
-from lpi.models.fit import Fit, Model
-from lpi.models.program import model_arguments, survey
+import os
+from dataclasses import replace
+from lpi.models.fit import Fit
+from lpi.models.model import Model
+from lpi.models.program import Program
+from lpi.models.selection import Selection
 
 _MOST_CHAINS = 64
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def read_draws(draws: Any, prior: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Fit:
+def read_draws(
+    draws: object,
+    prior: Mapping[str, Distribution] | Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    selection: Selection,
+) -> tuple[Fit, Program]:
     if isinstance(prior, Mapping):
         saved = load(draws, prior)
-        _check_priors(prior, saved.draws)
+        _check_priors(prior, saved.values)
         arrays = _with_chain_axis(saved, {n: d.shape() for n, d in prior.items()}, _broadcasts)
         model = Model(_independent_model(prior, {n: arrays[n].shape[2:] for n in prior}), x64=True)
+        program = selection.program(model)
     elif callable(prior) and not isinstance(prior, Distribution):
-        model = Model(prior, tuple(args), dict(kwargs), bool(jax.config.jax_enable_x64))
-        model_arguments(model)  # says so if the arguments do not fit
-        latents = survey(model, centred=False) | survey(model)
+        x64 = bool(jax.config.jax_enable_x64)
+        model = Model(prior, tuple(args), dict(kwargs), x64).owning_arrays()
+        model.arguments()  # says so if they do not fit
+        program = selection.program(model)
+        latents = program.as_sampled.latents | program.latents
         saved = load(draws, latents)
-        shapes = {name: latent.shape for name, latent in latents.items() if name in saved.draws}
+        shapes = {name: latent.shape for name, latent in latents.items() if name in saved.values}
         arrays = _with_chain_axis(saved, shapes, tuple.__eq__)
     else:
         raise InputError(
             "prior must be a NumPyro model, or a dict such as {'mu': dist.Normal(0, 5)}."
         )
-    carried = ("coordinates", "log_prior", "log_likelihood", "counts_from_one")
-    extras = {name: getattr(saved, name) for name in carried}
+    if not isinstance(draws, str | os.PathLike):  # the user may use these arrays again
+        arrays = {name: np.array(value) for name, value in arrays.items()}
     # Nothing says how hard the model is to sample, so refits take small steps.
     settings = {"target_accept_prob": 0.95}
-    return Fit(model, arrays, saved.divergences, settings=settings, is_foreign=True, **extras)
+    found = replace(saved, values=arrays, has_chains=True)
+    return Fit(model, found, settings, is_foreign=True), program
 
 
-def _check_priors(prior: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def _check_priors(prior: Mapping[str, Distribution], arrays: Mapping[str, np.ndarray]) -> None:
     for name, distribution in prior.items():
         if name not in arrays:
             raise unknown_name(name, arrays, "variable (the prior names it; the draws do not)")
@@ -54,7 +68,7 @@ def _check_priors(prior: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) ->
             )
 
 
-def _independent_model(prior: Mapping[str, Any], shapes: Shapes) -> Callable[[], None]:
+def _independent_model(prior: Mapping[str, Distribution], shapes: Shapes) -> Callable[[], None]:
     def model() -> None:
         for name, distribution in prior.items():
             batch = shapes[name][: len(shapes[name]) - distribution.event_dim]
@@ -69,9 +83,9 @@ def _broadcasts(stated: tuple[int, ...], found: tuple[int, ...]) -> bool:
 
 
 def _with_chain_axis(
-    saved: Saved, shapes: Shapes, fits: Callable[[Any, Any], bool]
+    saved: Draws, shapes: Shapes, fits: Callable[[tuple[int, ...], tuple[int, ...]], bool]
 ) -> dict[str, np.ndarray]:
-    arrays = saved.draws
+    arrays = saved.values
     if not arrays:
         raise InputError("The draws hold only a sampler's own columns.")
 

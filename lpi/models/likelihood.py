@@ -5,13 +5,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
 from lpi.errors import InputError, listing
 from lpi.families.hyperparameters import entry_labels
-from lpi.families.sample import Draws, merge_chains
-from lpi.models.fit import Fit
-from lpi.models.program import Key, Program, TracedSite
-from lpi.problem import Observations
+from lpi.draws import Draws, merge_chains
+from lpi.models.program import Key, Program
+from lpi.models.traced_sites import TracedSite
+from lpi.problem.parts import Observations
 from lpi.runtime.float64_replay import replay_in_float64
 from lpi.runtime.precision import widen
 
@@ -22,14 +22,14 @@ def observed_sites(program: Program) -> list[TracedSite]:
     return [site for site in sites if program.needs([(site.name, "log_prob")])]
 
 
-def observations(program: Program, draws: Draws, fit: Fit) -> Observations:
+def observations(program: Program, draws: Draws) -> Observations:
     sites = observed_sites(program)
     if not sites:
-        return _saved_observations(fit)
+        return _saved_observations(draws)
     needed = [
         n for n in program.needs([(s.name, "log_prob") for s in sites]) if n in program.latents
     ]
-    if absent := [name for name in needed if name not in draws]:
+    if absent := [name for name in needed if name not in draws.values]:
         raise InputError(
             f"The likelihood needs draws of {listing(absent)}. Supply them or, if they were "
             "enumerated, write the likelihood as a Mixture."
@@ -37,24 +37,24 @@ def observations(program: Program, draws: Draws, fit: Fit) -> Observations:
     for site in sites:
         refuse_subsample(site)
 
-    def terms(site: TracedSite, draw: Values) -> Any:
+    def terms(site: TracedSite, draw: Values) -> Array:
         keys: list[Key] = [(site.name, part) for part in ("pointwise", "scale")]
         keys = [key for key in keys if program.has(key)]
         return jnp.ravel(math.prod(program.evaluate(keys, draw, interpreter=replay_in_float64)))
 
     labels = [label for site in sites for label in entry_labels(site.name, site.elements)]
-    read = merge_chains({name: draws[name] for name in needed})
+    read = {name: draws.flat[name] for name in needed}
     return Observations(labels, lambda d: jnp.concatenate([terms(s, d) for s in sites]), read)
 
 
-def _saved_observations(fit: Fit) -> Observations:
-    saved = fit.log_likelihood() or {n: v for n, v in fit.draws.items() if n == "log_lik"}
+def _saved_observations(draws: Draws) -> Observations:
+    saved = draws.log_likelihood() or {n: v for n, v in draws.values.items() if n == "log_lik"}
     if not saved:
         raise InputError(
             "Case influence needs a model with an observed site and its data, or draws saved with "
             "a log_likelihood group or a variable log_lik."
         )
-    if {value.shape[:2] for value in saved.values()} != {next(iter(fit.draws.values())).shape[:2]}:
+    if {value.shape[:2] for value in saved.values()} != {draws.shape}:
         raise InputError("The saved log-likelihood and the posterior differ in their draws.")
     labels = [label for name, v in saved.items() for label in entry_labels(name, v.shape[2:])]
     return Observations(

@@ -6,22 +6,24 @@ import jax
 from numpyro import handlers
 from numpyro.infer import Predictive
 
-from lpi.families.sample import Draws, merge_chains
-from lpi.models.fit import Model
-from lpi.models.program import Key, Program, survey
+from lpi.arrays import DrawArrays
+from lpi.draws import Draws, merge_chains, split_chains
+from lpi.runtime import patches
+from lpi.models.model import Model
+from lpi.models.program import Key, Program, Shapes
 from lpi.runtime.batching import Mapped
 from lpi.runtime.precision import precision
 
 
-def undo_reparam(model: Model, draws: Draws, missing: Collection[str]) -> Draws:
+def undo_reparam(program: Program, draws: DrawArrays) -> DrawArrays:
     """Centred values, computed from the auxiliary latents that a `reparam` handler made."""
-    latents = survey(model, centred=False)
-    if all(name in latents for name in missing):
+    missing = [name for name in program.latents if name not in draws]
+    if not missing or not program.has_reparam:
         return {}
-    return deterministic_values(Program(model, latents, centred=False), draws, missing)
+    return deterministic_values(program.as_sampled, draws, missing)
 
 
-def deterministic_values(program: Program, draws: Draws, names: Collection[str]) -> Draws:
+def deterministic_values(program: Program, draws: DrawArrays, names: Collection[str]) -> DrawArrays:
     """Those of the named deterministic sites that vary, and that these draws determine."""
     sites = [site for site in program.sites.values() if site.kind == "deterministic"]
     keys: list[Key] = [(site.name, "value") for site in sites if site.name in names]
@@ -30,18 +32,17 @@ def deterministic_values(program: Program, draws: Draws, names: Collection[str])
         return {}
     needed = {name: draws[name] for name in program.needs(keys)}
     values = Mapped(lambda one: program.evaluate(keys, one))(merge_chains(needed))
-    return _by_chain(dict(zip((name for name, _ in keys), values, strict=True)), draws)
+    return split_chains(dict(zip((name for name, _ in keys), values, strict=True)), Draws(draws).shape)
 
 
-def draw_enumerated(model: Model, draws: Draws, missing: Collection[str]) -> Draws:
+def draw_enumerated(model: Model, latents: Shapes, draws: DrawArrays, missing: Collection[str]) -> DrawArrays:
     """Discrete latents that the sampler summed out, drawn given each draw of the rest.
 
     Empty where NumPyro cannot do that, as inside `scan`.
     """
-    latents = survey(model, centred=False)
     given = merge_chains({name: draws[name] for name in latents if name in draws})
     function = handlers.block(model.function, hide_fn=lambda site: site["type"] == "deterministic")
-    with precision(model.x64, validate=True):
+    with precision(model.x64, validate=True), patches.one_at_a_time:
         try:
             predictive = Predictive(
                 function, given, infer_discrete=True, return_sites=list(missing)
@@ -50,9 +51,4 @@ def draw_enumerated(model: Model, draws: Draws, missing: Collection[str]) -> Dra
         except (AssertionError, ImportError, KeyError, NotImplementedError, ValueError):
             return {}
     shaped = {name: value.reshape(-1, *latents[name].shape) for name, value in found.items()}
-    return _by_chain(shaped, draws)
-
-
-def _by_chain(flat: Draws, like: Draws) -> Draws:
-    leading = next(iter(like.values())).shape[:2]
-    return {name: value.reshape(*leading, *value.shape[1:]) for name, value in flat.items()}
+    return split_chains(shaped, Draws(draws).shape)

@@ -10,20 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.errors import InputError, listing, unknown_name
-from lpi.families.sample import Draws
-from lpi.models.fit import Model
+from lpi.models.model import Model
 from lpi.models.likelihood import refuse_subsample
-from lpi.models.program import (
-    REBUILD_ERRORS,
-    Program,
-    model_arguments,
-    survey,
-    with_arguments,
-)
-from lpi.models.sites import Site
+from lpi.models.program import Program
+from lpi.models.traced_sites import REBUILD_ERRORS
+from numpyro.distributions import Distribution
+from lpi.models.sites import Binding, Site
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.compiling import compiled
 from lpi.runtime.index_checks import index_out_of_range
@@ -37,7 +32,7 @@ class SitePredictand:
         self,
         fitted: Program,
         varying: Sequence[Site],
-        draws: Draws,
+        draws: DrawArrays,
         site: str,
         args: Sequence[Any] | None,
         kwargs: Mapping[str, Any] | None,
@@ -85,21 +80,21 @@ class SitePredictand:
             f", with {listing(fresh)} drawn from the prior" if fresh else ""
         )
 
-    def complete(self, draws: Draws, key: Any) -> Draws:
+    def complete(self, draws: DrawArrays, key: PRNGKey) -> DrawArrays:
         needed = {name: draws[name] for name in self._reused}
         if not self._new:
             return needed
         keys = compiled(lambda key: jax.random.split(key, row_count(draws)))(key)
         return Mapped(self._complete)((keys, needed))
 
-    def new_log_prior(self, point: Values, draw: Values) -> Any:
+    def new_log_prior(self, point: Values, draw: Values) -> Array:
         each = [
             log_prob(site.distribution(point, draw).mask(~self._is_fitted(site)), draw[site.name])
             for site in self._new
         ]
         return sum(each, jnp.zeros(()))
 
-    def parameters(self, draw: Values, which: Any) -> tuple[list[Any], list[Any]]:
+    def parameters(self, draw: Values, which: Array) -> tuple[list[Array], list[Array]]:
         own, shared = [], []
         kind = float if self.program.model.x64 else jnp.float32  # half the memory, nothing lost
         for slot, value, per_element in zip(
@@ -113,7 +108,7 @@ class SitePredictand:
                 shared.append(jnp.reshape(value, shape))
         return own, shared
 
-    def distribution(self, own: list[Any], shared: list[Any]) -> Any:
+    def distribution(self, own: list[Array], shared: list[Array]) -> Distribution:
         sources = iter(shared), iter(own)
         values = [widen(next(sources[p])) for p in self._per_element]
         # NumPyro's binomial sampler fails on int32 counts in float64.
@@ -130,7 +125,7 @@ class SitePredictand:
             )
         return [jnp.size(v) > math.prod(shape) for v, shape in zip(values, shapes, strict=True)]
 
-    def _rebuilt(self, name: str, bindings: Any) -> Site:
+    def _rebuilt(self, name: str, bindings: Sequence[Binding]) -> Site:
         traced = self.program.sites[name]
         if traced.recipe is None:
             raise InputError(f"lpi cannot predict from {name}: {traced.unreadable}.")
@@ -174,7 +169,7 @@ class SitePredictand:
         known = self._is_fitted(site)
         return f"{np.sum(~known):,} new entries of {site.name}" if known.any() else site.name
 
-    def _complete(self, row: tuple[Any, Values]) -> Values:
+    def _complete(self, row: tuple[PRNGKey, Values]) -> Values:
         draw = dict(row[1])
         for site, key in zip(self._new, jax.random.split(row[0], len(self._new)), strict=True):
             value = repaired(site.distribution({}, draw)).sample(key)
@@ -190,7 +185,7 @@ def _coded_sizes(fitted: Model, new: Model) -> set[tuple[int, int]]:
 
     If that alone has cut a latent short, the codes still mean the fitted groups.
     """
-    before, after = model_arguments(fitted), model_arguments(new)
+    before, after = fitted.arguments(), new.arguments()
     pairs = [
         (np.asarray(before[name]), np.asarray(value))
         for name, value in after.items()
@@ -207,7 +202,8 @@ def _at_new_inputs(fitted: Program, args: Sequence[Any], kwargs: Mapping[str, An
         inspect.signature(fitted.model.function).bind_partial(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"predictive_args and predictive_kwargs do not fit: {error}.") from None
-    given = model_arguments(fitted.model)
+    fitted.require_unchanged()
+    given = fitted.model.arguments()
     changes = dict(zip(given, args, strict=False)) | dict(kwargs)
     observed = [
         fitted.constants[name, "value"]
@@ -218,9 +214,9 @@ def _at_new_inputs(fitted: Program, args: Sequence[Any], kwargs: Mapping[str, An
         is_array = hasattr(value, "shape") or isinstance(value, list)
         if name not in changes and is_array and any(np.array_equal(value, y) for y in observed):
             changes[name] = None
-    model = with_arguments(fitted.model, changes)
+    model = fitted.model.with_arguments(changes)
     try:
-        return Program(model, survey(model), fitted.arguments)
+        return Program(model, fitted.arguments)
     except (*REBUILD_ERRORS, LookupError) as error:
         raise InputError(
             f"The model fails on the new inputs ({error!r}). Give every per-observation argument "

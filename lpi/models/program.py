@@ -1,213 +1,253 @@
 """The user's model, traced once into a function from latents to each site's numbers."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
+from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
+from numpyro.distributions.constraints import Constraint
+from numpyro.primitives import Messenger
 
-from lpi.arrays import Values
-from lpi.distributions.recipe import Recipe, Unreadable, describe
-from lpi.distributions.structure import element_constraint, is_built_in, peel
+from lpi.arrays import Array, Values
 from lpi.distributions.validation import bounds_enforced
 from lpi.errors import InputError
-from lpi.models.fit import Model
+from lpi.models.model import Model
+from lpi.models.traced_sites import Part, TracedSite, read_site
 from lpi.runtime import patches
+from lpi.runtime.jaxprs import equations
 from lpi.runtime.precision import precision, widen
 
-# (site, a slot's number or "value", "mask", "scale", "log_prob", "pointwise" or "mismatch")
-Key = tuple[str, int | str]
-
-# What a constructor raises when it is handed its own attributes back and does not want them.
-REBUILD_ERRORS = (Unreadable, TypeError, ValueError, AttributeError, AssertionError)
-
-
-@dataclass(frozen=True)
-class TracedSite:
-    name: str
-    kind: str  # "latent", "observed", "factor" or "deterministic"
-    shape: tuple[int, ...]
-    family: type | None = None
-    event_dim: int = 0
-    support: type | None = None
-    is_scale: bool = False  # positive, or a Cholesky factor
-    recipe: Recipe | None = None
-    unreadable: str = ""
-    subsampled: bool = False
-
-    @property
-    def elements(self) -> tuple[int, ...]:
-        return self.shape[: len(self.shape) - self.event_dim]
-
-
-def reparam_replaced(process: Callable[[Any, Any], None]) -> AbstractContextManager[Any]:
-    """A `reparam` handler hides a site's own prior from every handler outside it."""
-    return patches.inside(reparam=process)
-
-
-@contextmanager
-def _tracing(model: Model, centred: bool) -> Iterator[None]:
-    undo = reparam_replaced(lambda handler, message: None) if centred else nullcontext()
-    with precision(model.x64), bounds_enforced(), undo:
-        yield
-
-
-def _run(model: Model, **substitution: Any) -> dict[str, Any]:
-    function = handlers.substitute(handlers.seed(model.function, 0), **substitution)
-    return handlers.trace(function).get_trace(*model.args, **model.kwargs)
-
-
-def survey(model: Model, centred: bool = True) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape and type of each latent site, in the model's order. Nothing is sampled."""
-
-    def placeholder(site: dict[str, Any]) -> Any:
-        if site["type"] != "sample" or site["value"] is not None:
-            return None
-        kind = int if site["fn"].support.is_discrete else float
-        return jnp.ones(site["fn"].shape(site["kwargs"]["sample_shape"]), kind)
-
-    found = {}
-
-    def look() -> None:
-        for name, site in _run(model, substitute_fn=placeholder).items():
-            if site["type"] == "sample" and not site["is_observed"]:
-                found[name] = jax.ShapeDtypeStruct(site["value"].shape, site["value"].dtype)
-
-    with _tracing(model, centred):
-        jax.eval_shape(look)
-    return found
-
-
-def model_arguments(model: Model) -> Values:
-    """The model's arguments by name, defaults included."""
-    bound = _bind(model)
-    kinds = {name: parameter.kind for name, parameter in bound.signature.parameters.items()}
-    found: Values = {}
-    for name, value in bound.arguments.items():
-        if kinds[name] is inspect.Parameter.VAR_KEYWORD:
-            found |= value
-        elif kinds[name] is not inspect.Parameter.VAR_POSITIONAL:
-            found[name] = value
-    return found
-
-
-def with_arguments(model: Model, values: Mapping[str, Any]) -> Model:
-    if not values:
-        return model
-    bound = _bind(model)
-    bound.arguments.update({name: v for name, v in values.items() if name in bound.arguments})
-    extra = {name: v for name, v in values.items() if name not in bound.arguments}
-    return replace(model, args=bound.args, kwargs=bound.kwargs | extra)
-
-
-def _bind(model: Model) -> inspect.BoundArguments:
-    try:
-        bound = inspect.signature(model.function).bind(*model.args, **model.kwargs)
-    except TypeError as error:
-        raise InputError(f"The model cannot be called with these arguments: {error}.") from None
-    bound.apply_defaults()
-    return bound
+Key = tuple[str, Part]  # a site, and a part of it
+Shapes = dict[str, jax.ShapeDtypeStruct]
+_NONE: Mapping[str, Array] = MappingProxyType({})
 
 
 class Program:
     """Its inputs are the latents and the named model `arguments`; its outputs have `Key`s.
 
-    It runs in the model's own precision and hands out float64.
+    It runs in the model's own precision and hands out float64. `centred` shows each site's own
+    prior, in place of what a `reparam` handler makes of it.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        latents: Mapping[str, jax.ShapeDtypeStruct],
-        arguments: Values | None = None,
-        centred: bool = True,
-    ) -> None:
-        self.model, self.latents, self.arguments = model, dict(latents), arguments or {}
-        self.sites: dict[str, TracedSite] = {}
-        self.constants: dict[Key, Any] = {}
-        self.keys: list[Key] = []
-        kind = np.float64 if model.x64 else np.float32
-        self.inputs = [*self.latents.items()]
-        self.inputs += [(n, jax.ShapeDtypeStruct(v.shape, kind)) for n, v in self.arguments.items()]
-        self._pruned: dict[tuple[Key, ...], tuple[Any, list[bool]]] = {}
-        with _tracing(model, centred):
-            self.closed = jax.make_jaxpr(self._trace)(*(shape for _, shape in self.inputs))
+    def __init__(self, model: Model, arguments: Values | None = None, centred: bool = True) -> None:
+        self.model, self.arguments, self.centred = model, arguments or {}, centred
+        self.has_reparam = False
+        self._pruned: dict[tuple[Key, ...], tuple[Jaxpr, list[bool]]] = {}
+        self.latents: Shapes = {}
+        # The whole shape of a latent inside `scan` shows only after a first run.
+        if not self._trace():
+            self._trace()
+
+    @cached_property
+    def as_sampled(self) -> "Program":
+        """With the latents that a sampler sees."""
+        return Program(self.model, self.arguments, centred=False) if self.has_reparam else self
 
     def has(self, key: Key) -> bool:
-        return key in self.constants or key in self.keys
+        return key in self.constants or key in self._positions
 
     def needs(self, keys: Sequence[Key]) -> list[str]:
         """The latents and arguments that these outputs depend on."""
-        _, used = self._prune(tuple(key for key in keys if key not in self.constants))
+        _, used = self._prune(keys)
         return [name for (name, _), is_used in zip(self.inputs, used, strict=True) if is_used]
 
     def evaluate(
         self,
         keys: Sequence[Key],
         latents: Values,
-        values: Mapping[str, Any] = MappingProxyType({}),
-        interpreter: Callable[..., list[Any]] = jax.core.eval_jaxpr,
-    ) -> list[Any]:
+        values: Mapping[str, Array] = _NONE,
+        interpreter: Callable[..., list[Array]] = jax.core.eval_jaxpr,
+    ) -> list[Array]:
         """The outputs at one draw. `values` may hold other values for the arguments."""
-        traced = tuple(key for key in keys if key not in self.constants)
-        jaxpr, used = self._prune(traced)
-        wanted = [pair for pair, is_used in zip(self.inputs, used, strict=True) if is_used]
+        traced = sorted(set(keys) - set(self.constants), key=self._positions.__getitem__)
+        if not traced:
+            return [self.constants[key] for key in keys]
+        jaxpr, wanted = self._prune(traced)[0], self._wanted(traced)
 
-        def run(moved: Values) -> list[Any]:
+        def run(moved: Values) -> list[Array]:
             given = latents | self.arguments | moved
             inputs = [jnp.asarray(given[name]).astype(shape.dtype) for name, shape in wanted]
-            return [widen(x) for x in interpreter(jaxpr, self.closed.consts, *inputs)]
+            return [widen(x) for x in interpreter(jaxpr, self.consts, *inputs)]
 
-        moved = {
-            n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values
-        }
-        outputs = _with_float64_derivative(run, moved) if moved else run({}) if traced else []
-        order = sorted(set(traced), key=self.keys.index)
-        found = self.constants | dict(zip(order, outputs, strict=True))
-        return [found[key] for key in keys]
+        moved = {n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values}
+        outputs = _with_float64_derivative(run, moved) if moved else run({})
+        found = dict(zip(traced, outputs, strict=True))
+        return [found[key] if key in found else self.constants[key] for key in keys]
 
-    def _prune(self, keys: tuple[Key, ...]) -> tuple[Any, list[bool]]:
-        if keys not in self._pruned:
-            self._pruned[keys] = dce_jaxpr(self.closed.jaxpr, [key in keys for key in self.keys])
-        return self._pruned[keys]
+    def support(self, name: str, latents: Values) -> Constraint:
+        site = self.sites[name]
+        assert site.support_from is not None
+        return site.support_from(self.evaluate([(name, p) for p in site.support_parts], latents))
 
-    def _trace(self, *inputs: Any) -> list[Any]:
-        latents = dict(zip(self.latents, inputs, strict=False))
-        arguments = dict(zip(self.arguments, inputs[len(latents) :], strict=True))
-        trace = _run(with_arguments(self.model, arguments), data=latents)
+    def log_density(
+        self, sites: Collection[str], latents: Values, values: Mapping[str, Array] = _NONE
+    ) -> Array:
+        """The sum over these sites, with a derivative in the latents.
+
+        That is taken in the model's own precision, as its sampler took it. In another, a rule for
+        a derivative can meet types that it was not written for.
+        """
+        keys: list[Key] = [(name, "log_prob") for name in sites]
+        fixed = sum(self.constants.get(key, 0.0) for key in keys)
+        jaxpr, wanted = self._prune(keys)[0], dict(self._wanted(keys))
+        moving = [n for n, x in wanted.items() if n in self.latents and x.dtype.kind == "f"]
+
+        def total(free: Values, inputs: Values) -> tuple[Array, Array]:
+            given = inputs | free
+            terms = jax.core.eval_jaxpr(jaxpr, self.consts, *(given[name] for name in wanted))
+            value = sum(terms, jnp.zeros(()))
+            return value, value
+
+        example = {name: wanted[name] for name in moving}, wanted
+        with precision(self.model.x64):
+            try:
+                traced = jax.jit(jax.grad(total, has_aux=True)).trace(*example)
+            except ValueError:  # a `while_loop` has no reverse mode
+                traced = jax.jit(jax.jacfwd(total, has_aux=True)).trace(*example)
+        given = latents | self.arguments | {n: values[n] for n in self.arguments if n in values}
+        still = jax.lax.stop_gradient({name: jnp.asarray(given[name]) for name in wanted})
+        inputs = {name: still[name].astype(shape.dtype) for name, shape in wanted.items()}
+        flat = jax.tree.leaves(({name: inputs[name] for name in moving}, inputs))
+        *slopes, value = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, traced.jaxpr.consts, *flat)
+        pairs = zip(sorted(moving), slopes, strict=True)
+        change = sum(jnp.sum(widen(slope) * (given[name] - still[name])) for name, slope in pairs)
+        return fixed + widen(value) + change
+
+    def require_unchanged(self) -> None:
+        """Before the model is run again: it must still give this program."""
+        now = Program(self.model, self.arguments, self.centred)
+        pairs = ((key, now.constants.get(key)) for key in self.constants)
+        sites = [key[0] for key, value in pairs if not _same([self.constants[key]], [value])]
+        if sites or not _same(self._numbers(), now._numbers()):
+            raise InputError(
+                f"The model has changed since it was fitted{f', at {sites[0]}' if sites else ''}. "
+                "It reads a global, a loop variable or an array that has another value now. "
+                "Restore that value, or pass it as an argument."
+            )
+
+    def _numbers(self) -> list[Array]:
+        atoms = (atom for equation, _ in equations(self.jaxpr) for atom in equation.invars)
+        return [*self.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+
+    def _wanted(self, keys: Sequence[Key]) -> list[tuple[str, jax.ShapeDtypeStruct]]:
+        used = self._prune(keys)[1]
+        return [pair for pair, is_used in zip(self.inputs, used, strict=True) if is_used]
+
+    def _prune(self, keys: Sequence[Key]) -> tuple[Jaxpr, list[bool]]:
+        traced = tuple(key for key in keys if key not in self.constants)
+        if traced not in self._pruned:
+            wanted = set(traced)
+            self._pruned[traced] = dce_jaxpr(self.jaxpr, [key in wanted for key in self.keys])
+        return self._pruned[traced]
+
+    def _trace(self) -> bool:
+        """Each latent starts as a marked value, and the marks then become the inputs.
+
+        So no run is needed to learn their shapes. Says whether every latent kept its mark.
+        """
+        known, marks = dict(self.latents), {}
+        is_whole = True
+
+        def run(token: Array, arguments: Values) -> list[Array]:
+            nonlocal is_whole
+
+            def mark(shape: tuple[int, ...], dtype: np.dtype | type) -> Array:
+                return jax.lax.optimization_barrier(jnp.broadcast_to(token, shape).astype(dtype))
+
+            def value_of(site: patches.Message) -> Array | None:
+                name, is_free = site["name"], site["type"] == "sample" and site["value"] is None
+                if is_free and name not in known:
+                    shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+                    marks[name] = mark(shape, int if site["fn"].support.is_discrete else float)
+                return marks[name] if is_free else None
+
+            marks.update({name: mark(shape.shape, shape.dtype) for name, shape in known.items()})
+            function = handlers.seed(self.model.with_arguments(arguments), 0)
+            trace = handlers.trace(handlers.substitute(function, substitute_fn=value_of)).get_trace()
+            latent = {n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
+            self.latents = {
+                name: jax.ShapeDtypeStruct(jnp.shape(site["value"]), jnp.result_type(site["value"]))
+                for name, site in latent.items()
+            }
+            is_whole = bool(known) or all(s["value"] is marks.get(n) for n, s in latent.items())
+            if not is_whole:
+                return []
+            for name in set(latent) - set(marks):  # a handler has fixed its value
+                marks[name] = mark(self.latents[name].shape, self.latents[name].dtype)
+            return [*(marks[name] for name in latent), *self._read(trace)]
+
+        kind = np.float64 if self.model.x64 else np.float32
+        shapes = {n: jax.ShapeDtypeStruct(self.arguments[n].shape, kind) for n in sorted(self.arguments)}
+        with precision(self.model.x64), bounds_enforced(), patches.inside(reparam=self._on_reparam):
+            closed = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((), kind), shapes)
+        if is_whole:
+            self.inputs = [*self.latents.items(), *shapes.items()]
+            self.jaxpr = _with_marks_as_inputs(closed.jaxpr, len(self.latents))
+            self.consts = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
+        return is_whole
+
+    def _on_reparam(self, handler: Messenger, message: patches.Message) -> None:
+        self.has_reparam = True
+        if not self.centred:
+            handler.process_message(message)
+
+    def _read(self, trace: Mapping[str, patches.Message]) -> list[Array]:
+        """The traced numbers, in the order of `keys`. The others go into `constants`."""
+        self.sites: dict[str, TracedSite] = {}
+        self.constants: dict[Key, Array] = {}
+        outputs: dict[Key, Array] = {}
         subsampled = {n for n, s in trace.items() if s["type"] == "plate" and _is_subsampled(s)}
-        outputs = []
         for name, site in trace.items():
-            if site["type"] not in ("sample", "deterministic"):
+            is_array = site["type"] == "deterministic" and hasattr(site["value"], "shape")
+            if site["type"] != "sample" and not is_array:
                 continue
-            if site["type"] == "deterministic" and not hasattr(site["value"], "shape"):
-                continue
-            traced, parts = _read_site(site)
+            traced, parts = read_site(site)
             in_subsample = any(frame.name in subsampled for frame in site["cond_indep_stack"])
             self.sites[name] = replace(traced, subsampled=in_subsample)
             for part, value in parts.items():
                 if isinstance(value, jax.core.Tracer):
-                    self.keys.append((name, part))
-                    outputs.append(value)
+                    outputs[name, part] = value
                 else:
-                    self.constants[name, part] = widen(value)
-        return outputs
+                    self.constants[name, part] = np.array(widen(value))
+        self.keys = list(outputs)
+        self._positions = {key: index for index, key in enumerate(outputs)}
+        return list(outputs.values())
 
 
-def _is_subsampled(plate: dict[str, Any]) -> bool:
+def _with_marks_as_inputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
+    """The marks are its first outputs, and its first input is the token that they were made from."""
+    marks = list(jaxpr.outvars[:count])
+    made = set(marks)
+    cut = jaxpr.replace(
+        invars=[jaxpr.invars[0], *marks, *jaxpr.invars[1:]],
+        eqns=[equation for equation in jaxpr.eqns if made.isdisjoint(equation.outvars)],
+        outvars=jaxpr.outvars[count:],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    kept = [False] + [True] * (len(cut.invars) - 1)
+    return dce_jaxpr(cut, [True] * len(cut.outvars), instantiate=kept)[0]
+
+
+def _same(first: Sequence[Array | None], second: Sequence[Array | None]) -> bool:
+    def bits(value: Array | None) -> bytes:
+        is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return b"" if is_key or value is None else np.asarray(value).tobytes()
+
+    return list(map(bits, first)) == list(map(bits, second))
+
+
+def _is_subsampled(plate: patches.Message) -> bool:
     size, subsample_size = plate["args"]
     return subsample_size is not None and subsample_size != size
 
 
-def _with_float64_derivative(run: Callable[[Values], list[Any]], moved: Values) -> list[Any]:
+def _with_float64_derivative(run: Callable[[Values], list[Array]], moved: Values) -> list[Array]:
     """Rounded once, as a Jacobian. Rounding each product instead would spoil the rank test."""
     still = jax.lax.stop_gradient(moved)
     outputs = run(still)
@@ -217,51 +257,3 @@ def _with_float64_derivative(run: Callable[[Values], list[Any]], moved: Values) 
         for name, value in moved.items():
             outputs[i] += jnp.tensordot(jacobian[name], value - still[name], value.ndim)
     return outputs
-
-
-def _read_site(site: dict[str, Any]) -> tuple[TracedSite, dict[int | str, Any]]:
-    name, value = site["name"], site["value"]
-    parts: dict[int | str, Any] = {"value": value}
-    if site["type"] == "deterministic":
-        return TracedSite(name, "deterministic", jnp.shape(value)), parts
-    core, elements, mask = peel(site["fn"])
-    kind = "observed" if site["is_observed"] else "latent"
-    kind = "factor" if isinstance(core, dist.Unit) else kind
-    parts["log_prob"] = site["fn"].log_prob(value)
-    if kind != "latent":
-        each = core.mask(mask).log_prob(value)
-        parts["pointwise"] = jnp.broadcast_to(each, jnp.broadcast_shapes(each.shape, elements))
-    if mask is not True:
-        parts["mask"] = mask
-    if site["scale"] is not None and not (np.isscalar(site["scale"]) and site["scale"] == 1):
-        # Like a mask, a scale applies to whole events, whose axes `to_event` may have hidden.
-        hidden = site["fn"].event_dim - core.event_dim
-        scale = site["scale"]
-        parts["scale"] = scale if np.isscalar(scale) else scale.reshape(scale.shape + (1,) * hidden)
-    support = element_constraint(core.support)
-    shape = jnp.shape(value)
-    shape = shape if kind == "latent" else jnp.broadcast_shapes(shape, site["fn"].shape())
-    traced = TracedSite(name, kind, shape, type(core), core.event_dim, type(support))
-    traced = replace(traced, is_scale=_is_scale(support))
-    try:
-        recipe, values = describe(core)
-        # NumPyro's own classes are known to rebuild, unless `scan` or `cond` has restacked them.
-        if kind == "latent" and (not is_built_in(core) or site.get("_control_flow_done")):
-            original, again = core.log_prob(value), recipe.build(values).log_prob(value)
-            gap = jnp.abs(original - again) / (1 + jnp.abs(original))
-            parts["mismatch"] = jnp.max(jnp.where(jnp.isfinite(original), gap, 0), initial=0)
-    except REBUILD_ERRORS as error:
-        return replace(traced, unreadable=str(error).splitlines()[0]), parts
-    return replace(traced, recipe=recipe), parts | dict(enumerate(values))
-
-
-def _is_scale(support: Any) -> bool:
-    constraints = dist.constraints
-    if support is constraints.corr_cholesky or isinstance(
-        support, type(constraints.lower_cholesky)
-    ):
-        return True
-    if support.is_discrete or support is constraints.unit_interval:
-        return False
-    lower = getattr(support, "lower_bound", -1.0)
-    return not isinstance(lower, jax.core.Tracer) and bool(np.all(np.asarray(lower) >= 0))

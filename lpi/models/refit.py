@@ -1,30 +1,27 @@
 """Run the unedited model again under other hyperparameters, compiled once."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import jax
-from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from lpi.arrays import Values
+from lpi.arrays import PRNGKey, Values
 from lpi.distributions.recipe import describe
+from lpi.draws import Draws
 from lpi.errors import InputError
-from lpi.families.sample import Draws, Refit
-from lpi.models.fit import Fit, Model
-from lpi.models.fitting import nuts_chain
+from lpi.models.discovery import Discovery
+from lpi.models.fit import Fit
 from lpi.models.missing_latents import deterministic_values, draw_enumerated
-from lpi.models.program import Program, reparam_replaced, survey, with_arguments
+from lpi.models.model import Model
 from lpi.models.sites import Site
-from lpi.models.unchanged import check_unchanged
-from lpi.problem import Bound
-from lpi.sampling.nuts import Chains
+from lpi.runtime import patches
+from lpi.sampling.nuts import Job, Nuts, Plan
 
-_APPLY_REPARAM = handlers.reparam.process_message
+# Each chain starts inside the old posterior, so a short warm-up serves.
+_CHAINS, _WARMUP, _LENGTH = 4, 400, 1024
 
 
 class _Override(Messenger):
@@ -35,7 +32,7 @@ class _Override(Messenger):
         self.sites = {site.name: site for site in sites if set(site.bindings) & set(point)}
         self.point, self.bounds = point, bounds
 
-    def process_message(self, message: dict[str, Any]) -> None:
+    def process_message(self, message: patches.Message) -> None:
         if message["type"] != "sample" or message["name"] not in self.sites:
             return
         if message.get("overridden"):
@@ -49,10 +46,10 @@ class _Override(Messenger):
                 values[index] = binding.fill(values[index], self.point[name])
         message["fn"], message["overridden"] = recipe.build(values), True
 
-    def before_reparam(self, latents: Collection[str]) -> AbstractContextManager[Any]:
+    def before_reparam(self, latents: Collection[str]) -> AbstractContextManager[None]:
         """A `reparam` handler must see the new prior. If its site is in doubt, it stands down."""
 
-        def process(handler: Any, message: dict[str, Any]) -> None:
+        def process(handler: Messenger, message: patches.Message) -> None:
             # An outer `scope` has yet to add its prefix.
             name = str(message.get("name"))
             meant = [full for full in latents if re.fullmatch(rf"(.*\W)?{re.escape(name)}", full)]
@@ -60,61 +57,50 @@ class _Override(Messenger):
                 if meant != [name] or "_scan_current_index" in message["infer"]:
                     return
                 self.process_message(message)
-            _APPLY_REPARAM(handler, message)
+            handler.process_message(message)
 
-        return reparam_replaced(process)
+        return patches.inside(reparam=process)
 
 
 class Refitter:
-    """As many chains and draws as the fit had. Each chain starts where the fit's ended."""
+    """NUTS with the fit's settings, and Gibbs steps for discrete latents that the fit sampled."""
 
-    def __init__(
-        self,
-        fit: Fit,
-        program: Program,
-        sites: Sequence[Site],
-        bounds: Mapping[str, Bound],
-        draws: Draws,
-    ) -> None:
-        self.fit, self.program, self.sites, self.bounds = fit, program, sites, bounds
-        self.draws = draws
-        chains, self._count = next(iter(draws.values())).shape[:2]
-        self._chains = Chains(self._chain, chains, fit.model.x64, validate=True)
+    def __init__(self, fit: Fit, found: Discovery, draws: Draws) -> None:
+        self.fit, self.found, self.program, self.draws = fit, found, found.program, draws
 
     @cached_property
-    def _latents(self) -> dict[str, jax.ShapeDtypeStruct]:
-        latents = survey(self.fit.model, centred=False)
-        return {name: shape for name, shape in latents.items() if name in self.fit.draws}
+    def _nuts(self) -> Nuts:
+        self.program.require_unchanged()
+        plan = Plan(_CHAINS, _WARMUP, _LENGTH, self.fit.settings, self.fit.model.x64, validate=True)
+        return Nuts(lambda point, start: Job(start, self._model_at(point)), plan)
 
-    def __call__(self, point: Values, key: Any) -> Refit:
+    def __call__(self, point: Values, key: PRNGKey) -> Draws:
+        program, latents = self.program, self.program.as_sampled.latents
         # A moved bound may leave a site's old value outside its support.
-        moved = {bound.site for name, bound in self.bounds.items() if name in point}
+        moved = {bound.site for name, bound in self.found.bounds.items() if name in point}
+        sampled = [name for name in latents if name in self.fit.draws.values]
+        stride = self.draws.count // _CHAINS
         starts = {
-            name: self.fit.draws[name][:, -1].astype(latent.dtype)
-            for name, latent in self._latents.items()
+            name: self.draws.flat[name][stride - 1 :: stride][:_CHAINS].astype(latents[name].dtype)
+            for name in sampled
             if name not in moved
         }
-        draws, divergences = self._chains(point, key, starts)
-        draws = dict(draws)
-        if lacking := [
-            name for name in self.draws if name in self.program.latents and name not in draws
-        ]:
-            draws |= draw_enumerated(self._model_at(point), draws, lacking)
-        draws |= deterministic_values(self.program, draws, set(self.draws) - set(draws))
-        return Refit(draws, int(divergences.sum()))
-
-    def _chain(self, point: Values, key: Any, start: Values) -> Any:
-        with jax.core.eval_context():
-            check_unchanged(self.fit)  # the model is about to be read again
-        return nuts_chain(self._model_at(point).function, self.fit, self._count, key, start)
+        found = self._nuts(point, key, starts)
+        values = dict(found.values)
+        if lacking := [n for n in program.latents if n in self.draws.values and n not in values]:
+            values |= draw_enumerated(self._model_at(point), latents, values, lacking)
+        values |= deterministic_values(program, values, set(self.draws.values) - set(values))
+        # A `reparam` handler's own latents mean something else under the new prior.
+        kept = [name for name in values if name in program.sites]
+        return Draws({name: values[name] for name in kept}, divergences=found.divergences)
 
     def _model_at(self, point: Values) -> Model:
         arguments = {name: value for name, value in point.items() if name in self.program.arguments}
-        model = with_arguments(self.fit.model, arguments)
+        model = self.fit.model.with_arguments(arguments)
 
         def function() -> Any:
-            override = _Override(self.sites, point, self.bounds)
+            override = _Override(self.found.varying, point, self.found.bounds)
             with override, override.before_reparam(self.program.latents):
-                return model.function(*model.args, **model.kwargs)
+                return model()
 
-        return replace(model, function=function, args=(), kwargs={})
+        return Model(function, x64=model.x64)

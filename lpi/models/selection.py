@@ -9,12 +9,13 @@ from lpi.arrays import Values
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import as_finite
 from lpi.models.constants import Argument
-from lpi.models.fit import Model
-from lpi.models.program import Program, model_arguments
+from lpi.models.model import Model
+from lpi.models.program import Program
+from lpi.notes import Omission, Omitted
 
 Names = str | Sequence[str] | None
 
-NOT_CHOSEN = "not chosen: "
+EXCLUDED = Omission(Omitted.NOT_CHOSEN, "it is in exclude")
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,21 @@ class Selection:
         split = elementwise if isinstance(elementwise, bool) else _listed(elementwise)
         return cls(None if hyper is None else _listed(hyper), _listed(exclude), split)
 
-    def model_arguments(self, model: Model, sites: Collection[str]) -> Values:
-        """The model's own arguments that are named. A site of the same name comes first."""
+    def program(self, model: Model) -> Program:
+        """With the model's own arguments that are named. A site of the same name comes first."""
         named = [*(self.hyper or ()), *self.exclude]
-        if all(name in sites for name in named):
-            return {}
-        given = model_arguments(model)
-        return {n: as_finite(n, given[n]) for n in named if n in given and n not in sites}
+        given = model.arguments() if named else {}
+        if any(name in given for name in named):
+            sites = Program(model).latents
+            named = [name for name in named if name not in sites]
+        return Program(model, {n: as_finite(n, given[n]) for n in named if n in given})
 
     def check(self, program: Program, arguments: Iterable[Argument]) -> None:
         names = [*(a.name for a in arguments if a.slot.constraint is not None), *program.latents]
         split = [] if isinstance(self.elementwise, bool) else self.elementwise
         for name in [*(self.hyper or ()), *self.exclude, *split]:
             if name not in names and name not in program.arguments:
-                given = model_arguments(program.model)
+                given = program.model.arguments()
                 numbers = [n for n, value in given.items() if np.isscalar(value)]
                 raise unknown_name(name, names + numbers, "hyperparameter, site or model argument")
 
@@ -51,13 +53,13 @@ class Selection:
         """Whether the user asked for this argument, by its name or its site's."""
         return argument.name in (self.hyper or ()) or argument.site in (self.hyper or ())
 
-    def rejects(self, argument: Argument) -> str:
-        """Why the user's choice leaves this argument out; empty if it does not."""
+    def rejects(self, argument: Argument) -> Omission | None:
+        """Why the user's choice leaves this argument out, if it does."""
         if argument.name in self.exclude or argument.site in self.exclude:
-            return NOT_CHOSEN + "it is in exclude"
+            return EXCLUDED
         if self.hyper is not None and not self.names(argument):
-            return NOT_CHOSEN + "it is not in hyper"
-        return ""
+            return Omission(Omitted.NOT_CHOSEN, "it is not in hyper")
+        return None
 
     def splits(self, argument: Argument) -> bool:
         if isinstance(self.elementwise, bool):

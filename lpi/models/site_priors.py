@@ -1,12 +1,13 @@
 """The joint prior of a model, assembled from its sites."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import NamedTuple
+from numpyro.distributions import Distribution
 
 import jax
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import repaired
 from lpi.errors import InputError, listing
 from lpi.families.family import Family
@@ -21,14 +22,19 @@ from lpi.runtime.batching import take
 from lpi.runtime.precision import inspect_traced
 
 
-def joint_prior(found: Discovery, flat_draws: Values) -> Prior:
-    """Gives up, in `found`, the hyperparameters for which no information exists."""
+class _NoInformation(NamedTuple):
+    names: Collection[str]
+    reason: str
+
+
+def joint_prior(found: Discovery, flat_draws: DrawArrays) -> tuple[Prior, Discovery]:
+    """And the discovery, less the hyperparameters for which no information exists."""
     blocks: list[Block] = []
-    sites = [site for site in found.sites.values() if _is_wanted(found, site)]
-    simple = [s for s in sites if not s.parents and family_of(found, [s]).has_closed_form]
+    sites = found.varying
+    simple = [s for s in sites if not s.parents and _family_of(found, [s]).has_closed_form]
     try:
         # Together, these compile once.
-        blocks += [_checked(family_of(found, simple))] if simple else []
+        blocks += [_checked(_family_of(found, simple))] if simple else []
     except InputError:
         simple = []
     for site in sites:
@@ -36,29 +42,29 @@ def joint_prior(found: Discovery, flat_draws: Values) -> Prior:
             try:
                 block = _block(found, site, flat_draws)
             except InputError as error:
-                found.give_up(found.moved_by(site), str(error).partition(". ")[0].rstrip("."))
+                cause = str(error).partition(". ")[0].rstrip(".")
+                found = found.without(found.moved_by(site), cause)
                 break
-            if block is not None:
+            if not isinstance(block, _NoInformation):
                 blocks.append(block)
                 break
-    return Prior(blocks, found.layout())
+            found = found.without(*block)
+    return Prior(blocks, found.layout()), found
 
 
 def _is_wanted(found: Discovery, site: Site) -> bool:
     return bool(found.moved_by(site)) or any(name in found.bounds for name in site.bindings)
 
 
-def family_of(
-    found: Discovery, sites: Sequence[Site], parents: Values | None = None, **options: Any
-) -> Family:
-    def build(values: Values) -> Any:
+def _family_of(found: Discovery, sites: Sequence[Site], parents: Values | None = None) -> Family:
+    def build(values: Values) -> Distribution | tuple[Distribution, ...]:
         each = tuple(site.distribution(values, values.get(PARENTS, {})) for site in sites)
         return each if len(each) > 1 else each[0]
 
     base = {name: value for site in sites for name, value in site.base.items()}
     role = f"prior of {listing([site.name for site in sites])}"
     return Family(
-        build, found.layout(base), role, base | ({PARENTS: parents} if parents else {}), **options
+        build, found.layout(base), role, base | ({PARENTS: parents} if parents else {})
     )
 
 
@@ -68,10 +74,9 @@ def _checked(block: Block) -> Block:
     return block
 
 
-def _block(found: Discovery, site: Site, flat_draws: Values) -> Block | None:
-    """None if some hyperparameters were given up, and the rest should be tried again."""
+def _block(found: Discovery, site: Site, flat_draws: DrawArrays) -> Block | _NoInformation:
     examples = {name: spread_rows(flat_draws[name]) for name in site.parents}
-    family = family_of(found, [site], take(examples, 0))
+    family = _family_of(found, [site], take(examples, 0))
     if not site.parents or not family.layout.size:
         return _checked(family)
     if site.is_tempered:
@@ -82,7 +87,7 @@ def _block(found: Discovery, site: Site, flat_draws: Values) -> Block | None:
 
     ancestors = _ancestors(found, site.parents, site.name)
 
-    def draw_parents(point: Values, key: Any) -> Values:
+    def draw_parents(point: Values, key: PRNGKey) -> Values:
         latents: Values = {}
         for ancestor, own in zip(ancestors, jax.random.split(key, len(ancestors)), strict=True):
             latents[ancestor.name] = repaired(ancestor.distribution(point, latents)).sample(own)
@@ -99,12 +104,11 @@ def _block(found: Discovery, site: Site, flat_draws: Values) -> Block | None:
     if not unbounded.any():
         return averaged
     names = [name for name, where in family.layout.slices.items() if np.any(unbounded[where])]
-    found.give_up(
+    return _NoInformation(
         names,
         f"averaged over the prior of {listing(site.parents)}, its Fisher information is infinite "
         "or too heavy-tailed to estimate",
     )
-    return None
 
 
 def _ancestors(found: Discovery, names: Collection[str], child: str) -> list[Site]:

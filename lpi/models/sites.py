@@ -1,20 +1,24 @@
 """A site's distribution as a float64 function of named constants and one draw of the latents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
+from numpyro.distributions import Distribution
+from lpi.distributions.written import Written, written
+from lpi.runtime.compiling import compiled
+from functools import cached_property
 from lpi.distributions.repair import Tempered, log_prob
-from lpi.distributions.structure import bounds, element_constraint
+from lpi.distributions.structure import bounds, element_constraint, is_numpyro
 from lpi.distributions.support import snap
 from lpi.families.hyperparameters import Hyperparameter, entry_labels, ties_entries
 from lpi.models.constants import Argument
 from lpi.models.program import Key, Program
-from lpi.runtime.precision import widen
+from lpi.runtime.precision import namespace, widen
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,17 @@ class Binding:
     member: Hyperparameter
     aligned_shape: tuple[int, ...]  # its shape with the shared axes put back, at length 1
 
-    def fill(self, current: Any, value: Any) -> Any:
+    def fill(self, current: Array, value: Array) -> Array:
+        xp = namespace(current, value)
         constant = self.argument.constant
         if self.argument.is_partial:
             position = np.maximum(np.cumsum(constant).reshape(constant.shape) - 1, 0)  # type: ignore[union-attr,arg-type]
             return current + constant * (value - self.member.value)[position]
         shape = jnp.broadcast_shapes(self.aligned_shape, jnp.shape(current))
-        return jnp.broadcast_to(jnp.reshape(value, self.aligned_shape), shape)
+        return xp.broadcast_to(xp.reshape(value, self.aligned_shape), shape)
 
 
-def bind(argument: Argument, elements: tuple[int, ...] | None, axes: Any = None) -> Binding:
+def bind(argument: Argument, elements: tuple[int, ...] | None, axes: list[list[str]] | None = None) -> Binding:
     """Shares a constant along the batch axes where it repeats, or splits it over `elements`.
 
     `axes` are the labels of the site's own entries.
@@ -95,6 +100,13 @@ class Site:
         own = {name: binding.member.value for name, binding in self.bindings.items()}
         return own | {name: self.program.arguments[name] for name in self.model_arguments}
 
+    @property
+    def is_normalised(self) -> bool:
+        owners = {slot.owner for slot in self.recipe.slots} | {self.traced.family}
+        # NumPyro's Jacobian of the map from a simplex to cutpoints leaves out the anchor.
+        has_anchor = any(slot.name == "anchor_point" for slot in self.recipe.slots)
+        return all(kind and is_numpyro(kind) for kind in owners) and not (self.is_tempered or has_anchor)
+
     def spread_of(self, location: Binding) -> np.ndarray | None:
         """For a location, the constant scale or marginal sd that stands beside it."""
         slot, shape = location.argument.slot, location.member.value.shape
@@ -119,32 +131,62 @@ class Site:
         shared = tuple(axis for axis, size in enumerate(aligned) if size == 1)
         return np.broadcast_to(scale, full).min(axis=shared).reshape(shape).astype(float)
 
-    def slots(self, values: Values, latents: Values) -> list[Any]:
-        return self._evaluate(values, latents)[0]
+    def written(self, values: Values) -> Written | None:
+        """For a prior with no latent arguments."""
+        if self.parents or self.is_tempered or self.program.has((self.name, "mask")):
+            return None
+        if self._keys:
+            slots = self._compiled_slots({name: values.get(name, v) for name, v in self.base.items()})
+        else:
+            slots = list(self._filled({}, values).values())
+        return written(self.recipe, slots, self.traced.elements)
 
-    def parts(self, values: Values, latents: Values) -> tuple[Any, Any, Any]:
-        """The core distribution, its mask and its scale."""
-        slots, found = self._evaluate(values, latents)
-        return self.recipe.build(slots), found.get("mask", True), found.get("scale")
+    @cached_property
+    def _compiled_slots(self) -> Callable[[Values], list[Array]]:
+        return compiled(lambda values: self.slots(values, {}))
 
-    def _evaluate(self, values: Values, latents: Values) -> tuple[list[Any], dict[Any, Any]]:
-        outputs = self.program.evaluate(self._keys, latents, values)
-        found = self._known | {part: x for (_, part), x in zip(self._keys, outputs, strict=True)}
+    def _filled(self, outputs: dict[int | str, Array], values: Values) -> dict[int | str, Array]:
+        found = {**self._known, **outputs}
         for name, binding in self.bindings.items():
             if name in values:
                 index = binding.argument.index
                 found[index] = binding.fill(found[index], values[name])
+        return found
+
+    def slots(self, values: Values, latents: Values) -> list[Array]:
+        return self._evaluate(values, latents)[0]
+
+    def parts(self, values: Values, latents: Values) -> tuple[Distribution, Array | bool, Array | None]:
+        """The core distribution, its mask and its scale."""
+        slots, found = self._evaluate(values, latents)
+        return self.recipe.build(slots), found.get("mask", True), found.get("scale")
+
+    def _evaluate(self, values: Values, latents: Values) -> tuple[list[Array], dict[int | str, Array]]:
+        outputs = self.program.evaluate(self._keys, latents, values)
+        parts = {part: x for (_, part), x in zip(self._keys, outputs, strict=True)}
+        found = self._filled(parts, values)
         slots = [
             found[index] if slot.constraint is None else jnp.asarray(found[index], float)
             for index, slot in enumerate(self.recipe.slots)
         ]
         return slots, found
 
-    def distribution(self, values: Values, latents: Values) -> Any:
+    def distribution(self, values: Values, latents: Values) -> Distribution:
         core, mask, scale = self.parts(values, latents)
         core = core if scale is None else Tempered(core, scale)
         return core.expand(jnp.broadcast_shapes(self.traced.elements, core.batch_shape)).mask(mask)
 
-    def log_prob(self, values: Values, latents: Values) -> Any:
+    def log_prob(self, values: Values, latents: Values) -> Array:
         distribution = self.distribution(values, latents)
         return log_prob(distribution, snap(widen(latents[self.name]), *bounds(distribution)))
+
+
+def inputs_of(sites: Sequence[Site]) -> list[str]:
+    """The latents that these sites' densities read."""
+    return list(dict.fromkeys(name for site in sites for name in (site.name, *site.parents)))
+
+
+def log_prior(sites: Sequence[Site], point: Values, draw: Values) -> Array:
+    """Of those sites that read a constant which the point names."""
+    touched = [site for site in sites if not point.keys().isdisjoint(site.base)]
+    return sum((site.log_prob(point, draw) for site in touched), jnp.zeros(()))

@@ -6,15 +6,16 @@ import numpy as np
 
 from lpi.draws import TOTAL
 from lpi.errors import InputError
-from lpi.families.sample import Draws
+from lpi.arrays import DrawArrays
+from lpi.notes import Doubt, Doubted
 from lpi.numerics.boundary import pressure
 
 _TOLERANCE = 0.02
 
 
 def check_log_prior(
-    stated: Mapping[str, np.ndarray], saved: Draws, variables: Collection[str]
-) -> list[str]:
+    stated: Mapping[str, np.ndarray], saved: DrawArrays, variables: Collection[str]
+) -> list[Doubt]:
     """Up to a constant. A saved total may cover priors that the user left out, so it only warns."""
     for name in set(stated) & set(saved):
         if not _agree(stated[name], saved[name]):
@@ -27,7 +28,8 @@ def check_log_prior(
     message = "The stated priors do not add up to the log prior saved with the draws"
     if set(variables) <= set(stated):
         raise InputError(f"{message}. State the families and constants that the sampler used.")
-    return [f"{message}. Unless you left some priors out on purpose, check their constants."]
+    text = f"{message}. Unless you left some priors out on purpose, check their constants."
+    return [Doubt(Doubted.STATED_PRIOR, text)]
 
 
 def _agree(stated: np.ndarray, saved: np.ndarray) -> bool:
@@ -36,7 +38,7 @@ def _agree(stated: np.ndarray, saved: np.ndarray) -> bool:
     return bool(np.std(stated - saved) <= _TOLERANCE * np.std(saved) + rounding)
 
 
-def cut_at_zero(name: str, draws: np.ndarray) -> list[str]:
+def cut_at_zero(name: str, draws: np.ndarray) -> list[Doubt]:
     """For a prior on the whole line. In Stan, a bound at 0 makes `normal(0, 2)` a half-normal."""
     for some in (draws[:, :20], draws):  # a first look settles most
         if np.any((some.min(axis=(0, 1)) < 0) & (some.max(axis=(0, 1)) > 0)):
@@ -44,7 +46,8 @@ def cut_at_zero(name: str, draws: np.ndarray) -> list[str]:
     value, error, _ = pressure(draws, 0.0)
     if value < max(0.05, 3 * error):
         return []
-    return [
+    text = (
         f"The prior of {name} covers the whole line, but its draws pile up against zero. If it was "
         "declared with a bound there, state a half or truncated prior, such as HalfNormal."
-    ]
+    )
+    return [Doubt(Doubted.STATED_PRIOR, text)]

@@ -12,11 +12,6 @@ def tail_length(count: int) -> int:
     return int(min(count / 5, 3 * math.sqrt(count)))
 
 
-def shape_limit(count: int) -> float:
-    """The largest Pareto k at which `count` draws still estimate a mean."""
-    return min(1 - 1 / math.log10(count), 0.7)
-
-
 def fit_tail(excess: Any) -> tuple[Any, Any]:
     """Zhang and Stephens' shape k and scale, for ascending excesses along the last axis."""
     xp = namespace(excess)

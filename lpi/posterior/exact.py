@@ -1,26 +1,30 @@
-"""Posterior summaries from a family: by its own moments, by quadrature, or by its sampler."""
+"""The posterior at other points, from a family: by its own moments, quadrature or its sampler."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Points, Values
 from lpi.distributions.charts import chart
+from lpi.draws import Draws
 from lpi.families.family import Family
 from lpi.families.integration import Integrator, joint, varying
 from lpi.families.parameterised import Parameterised
-from lpi.numerics import weighted
+from lpi.families.sample import has_sampler
+from lpi.notes import Doubt
+from lpi.numerics import quantiles
 from lpi.numerics.eigen.batched import top_pairs
 from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR
 from lpi.numerics.quadrature.cells import Moments
-from lpi.posterior.interface import ERRORS, MOMENTS, Results, Slope, slope_of_draws
+from lpi.numerics.summaries import ERRORS, MOMENTS, QUANTILE_ERRORS, QUANTILES, Table, summarise
+from lpi.posterior.interface import EXACT, LOCAL, SUMMARIES, Deviation, Results, Slope, slope_of_draws
 from lpi.posterior.quantities import Quantities
 from lpi.runtime.batching import Mapped, row_count, take
-from lpi.runtime.compiling import compiled, equations
+from lpi.runtime.compiling import compiled
+from lpi.runtime.jaxprs import equations
 from lpi.runtime.precision import float64, inspect_traced
 
 _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "max", "min"}
@@ -29,7 +33,9 @@ _BARE_COMPARISON |= {"broadcast_in_dim", "reshape", "slice", "squeeze"}
 _LARGEST_SHARE = {1: 1 / 512, 2: 1 / 16}  # nodes are then at most a tenth of this apart
 
 
-class FamilyPosterior:
+class ExactPosterior:
+    offers = ()
+
     def __init__(self, family: Family, quantities: Quantities) -> None:
         self.family, self.quantities = family, quantities
         self._own_moments = Mapped(self._mean_and_sd)
@@ -39,61 +45,110 @@ class FamilyPosterior:
     def labels(self) -> list[str]:
         return [label for label, kept in zip(self._all_labels, self._usable, strict=True) if kept]
 
-    def evaluate(self, points: Values, wanted: Collection[str]) -> Results:
-        found: Results = {"reliable": np.ones(row_count(points), bool)}
-        if "posterior_kl" in wanted:
-            found["posterior_kl"] = self.family.kl(points)
-        if set(MOMENTS) & set(wanted):
-            names = (*MOMENTS, *ERRORS)
-            found |= {
-                n: x[:, self._usable] for n, x in zip(names, self._moments(points), strict=True)
-            }
-            has_moments = np.isfinite(self._base.sd[self._usable]) | bool(self.quantities.functions)
-            found["reliable"] = np.isfinite(found["posterior_sd"][:, has_moments]).all(axis=1)
-        return found
-
-    def local(self, points: Values, prior: np.ndarray) -> Results:
-        ratio, direction = top_pairs(self.family.fisher_at(points), prior)
-        return {"posterior_ratio": ratio, "posterior_direction": direction}
-
-    def slope(self, point: Values) -> Slope:
-        found, kept = self._slope(point) if point else self._base, self._usable
-        terms = found.terms and (found.terms[0], found.terms[1][:, kept], found.terms[2])
-        return Slope(found.mean[kept], found.sd[kept], found.gradient[kept], terms)
-
-    def intervals(self, points: Values, columns: np.ndarray) -> np.ndarray:
-        found = np.full((4, row_count(points), len(columns)), np.nan)
-        for index in range(found.shape[1]):
-            theta, weights, exact = self.weighted(take(points, index))
-            if np.isfinite(weights).all():
-                values = self.quantities.table({"theta": theta})[1][:, self._usable][:, columns]
-                found[:, index] = weighted.intervals(weights[None], values, exact)[:, 0]
-        return found
-
-    def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
-        theta, weights, _ = self.weighted(point)
-        return self.quantities.table({"theta": theta})[1][:, self._usable][:, column], weights
-
-    def base_values(self, columns: np.ndarray) -> np.ndarray:
-        return self.quantities.table({"theta": self.weighted({})[0]})[1][:, self._usable][
-            :, columns
-        ]
-
-    def weighted(self, point: Values) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Values and weights that stand for one member, and whether they are exact."""
-        nodes = self._integrator.nodes(point) if self._integrator else None
-        values, weights = nodes or self._draws(point)
-        return values, weights, nodes is not None
+    @property
+    def is_exact(self) -> bool:
+        """Whether `at_base` gives the nodes of a quadrature rule, and not random draws."""
+        return self._at_base[1]
 
     @cached_property
-    def _draws(self) -> Any:
-        return compiled(self.family.simulator.weighted)
+    def is_whole(self) -> np.ndarray:
+        return quantiles.are_whole(self._base_values)
+
+    @cached_property
+    def is_indicator(self) -> np.ndarray:
+        return np.all(np.abs(self._base_values * (1 - self._base_values)) < 1e-8, axis=0)
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return []
+
+    @property
+    def runs(self) -> dict[str, int]:
+        return {}
+
+    def at_base(self) -> Draws:
+        return self._at_base[0]
+
+    def survey(self, points: Points) -> None:
+        """Quadrature covers the whole support at every point."""
+
+    def slopes_near(self, point: Values) -> Callable[[Values], Slope]:
+        def slope(other: Values) -> Slope:
+            found, kept = self._slope(other) if other else self._base, self._usable
+
+            def deviations() -> Iterator[Deviation]:
+                return (take(deviation, kept) for deviation in found.deviations())
+
+            return Slope(found.mean[kept], found.sd[kept], found.gradient[kept], deviations)
+
+        return slope
+
+    def evaluate(
+        self, points: Points, wanted: Collection[str], prior: np.ndarray, one_by_one: bool
+    ) -> Results:
+        count = row_count(points)
+        found = {"reliable": np.ones(count, bool), "route": np.broadcast_to(EXACT, count)}
+        if "posterior_kl" in wanted:
+            found["posterior_kl"] = self.family.kl(points)
+        if set(LOCAL) & set(wanted):
+            found |= zip(LOCAL, top_pairs(self.family.fisher_at(points), prior), strict=True)
+        if summaries := set(SUMMARIES) & set(wanted):
+            moments = (x[:, self._usable] for x in self._moments(points))
+            found |= zip((*MOMENTS, *ERRORS), moments, strict=True)
+            is_lacking = np.isnan(found["posterior_sd"])
+            had_none = np.isnan(self._base.sd[self._usable])
+            # Where an integral fails at some points only, it is not known that the moment is infinite.
+            found["no_mean"] = is_lacking & (had_none | (self._has_own_moments or not self._integrator))
+            counts = ~had_none | bool(self.quantities.functions)
+            found["reliable"] = ~is_lacking[:, counts].any(axis=1)
+            if summaries - {*MOMENTS, *ERRORS}:
+                rows = [self._quantiles(take(points, index)) for index in range(count)]
+                found |= {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+        return found
+
+    def _quantiles(self, point: Values) -> Results:
+        is_base = all(np.array_equal(value, self.family.base[n]) for n, value in point.items())
+        draws, is_exact = self._at_base if is_base else self._weighted(point)
+        values, names = self._values(draws), (*QUANTILES, *QUANTILE_ERRORS, "outline")
+        if not is_exact:
+            found = summarise(draws.weights[None], Table(values), with_quantiles=True)
+            return {name: found[name] for name in names}
+        levels = np.concatenate([quantiles.INTERVAL, quantiles.OUTLINE])
+        each = [quantiles.of_nodes(column, draws.weights, levels) for column in values.T]
+        ends, outline = np.split(np.reshape(each, (1, -1, len(levels))), [len(QUANTILES)], axis=2)
+        ends = np.moveaxis(np.where(self.is_whole[:, None], np.round(ends), ends), -1, 0)
+        return dict(zip(names, [*ends, *np.zeros_like(ends), outline], strict=True))
+
+    def _values(self, draws: Draws) -> np.ndarray:
+        return self.quantities.table(draws.flat)[1][:, self._usable]
+
+    @cached_property
+    def _base_values(self) -> np.ndarray:
+        return self._values(self.at_base())
+
+    @cached_property
+    def _at_base(self) -> tuple[Draws, bool]:
+        return self._weighted({name: self.family.base[name] for name in self.family.layout.members})
+
+    def _weighted(self, point: Values) -> tuple[Draws, bool]:
+        """Draws that stand for one member, and whether they are the nodes of a quadrature rule."""
+        if nodes := self._integrator and self._integrator.nodes(point):
+            return Draws({"theta": nodes[0][None]}, np.log(nodes[1])[None]), True
+        if self.family.inspect(has_sampler):
+            return Draws({"theta": self._draws(point)[None]}), False
+        # Neither route serves: quadrature has lost some mass, and there is no sampler.
+        theta = np.full((1, 100, *self.family.example().shape), np.nan)
+        return Draws({"theta": theta}), False
+
+    @cached_property
+    def _draws(self) -> Callable[[Values], np.ndarray]:
+        return compiled(self.family.simulator.draws)
 
     @cached_property
     def _all_labels(self) -> list[str]:
         theta = self.family.example()
 
-        def shapes(theta: Any) -> Any:
+        def shapes(theta: Array) -> dict[str, tuple[int, ...]]:
             self.quantities.vector({"theta": theta})
             return {n: jnp.shape(x) for n, x in self.quantities.each({"theta": theta}).items()}
 
@@ -106,7 +161,7 @@ class FamilyPosterior:
         labels, base = self._all_labels, self._base
         is_defined = np.ones(len(labels), bool)
         if self.quantities.functions and np.isnan(base.sd).any():
-            values = self.quantities.table({"theta": self.weighted({})[0]})[1]
+            values = self.quantities.table(self.at_base().flat)[1]
             is_defined = np.isfinite(values).all(axis=0)
         return self.quantities.usable(labels, is_defined, base.sd != 0)
 
@@ -137,7 +192,7 @@ class FamilyPosterior:
         integrator = self._integrator
         assert integrator is not None
 
-        def features(point: Values, theta: Any) -> tuple[Any, Any]:
+        def features(point: Values, theta: Array) -> tuple[Array, Array]:
             log_density, score = self.family.score(integrator.density, point, theta)
             return log_density, jnp.concatenate([score, self.quantities.vector({"theta": theta})])
 
@@ -151,23 +206,25 @@ class FamilyPosterior:
         used = {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
         return bool(used & _STEPS and used - _BARE_COMPARISON)
 
-    def _mean_and_sd(self, point: Values) -> tuple[Any, ...]:
+    def _mean_and_sd(self, point: Values) -> tuple[Array, ...]:
         member = self.family.at(point)
         mean, variance = (
             jnp.broadcast_to(x, member.shape()).ravel() for x in (member.mean, member.variance)
         )
         return tuple(jnp.where(jnp.isfinite(x), x, jnp.nan) for x in (mean, jnp.sqrt(variance)))
 
-    def _draw_values(self, point: Values) -> tuple[Any, Any, Any]:
-        theta, weights = self.family.simulator.weighted(point)
+    def _draw_values(self, point: Values) -> tuple[Array, Array]:
+        theta = self.family.simulator.draws(point)
         values = jax.vmap(lambda x: self.quantities.vector({"theta": x}))(theta)
-        return weights, values, self.family.simulator.scores(point, theta)
+        return values, self.family.simulator.scores(point, theta)
 
-    def _simulate(self, point: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _simulate(self, point: Values) -> tuple[np.ndarray, Table, np.ndarray]:
+        """Equal weights, the quantities and the scores."""
         _ = self.family.simulator  # made before tracing, since it draws
-        return self._draw(point)
+        values, scores = self._draw(point)
+        return np.full(len(values), 1 / len(values)), Table(np.array(values)), scores
 
-    def _integrals(self, points: Values) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _integrals(self, points: Points) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Means, sds and gradients; NaN for a quantity whose integrals do not converge."""
         assert self._integrator is not None
         share = _LARGEST_SHARE[self._integrator.dimension] if self._may_hide_a_window else 1.0
@@ -186,18 +243,19 @@ class FamilyPosterior:
             return Slope(*self._own_slope(point, np.zeros(self.family.layout.size)))
         if self._integrator:
             return Slope(*take(self._integrals(take(point, None)), 0))
-        return slope_of_draws(*self._simulate(point))
+        weights, table, scores = self._simulate(point)
+        return slope_of_draws(weights, table.values, scores, table.centre, table.scale)
 
     @cached_property
-    def _own_slope(self) -> Any:
-        def slope(point: Values, origin: Any) -> Any:
+    def _own_slope(self) -> Callable[[Values, np.ndarray], tuple[np.ndarray, ...]]:
+        def slope(point: Values, origin: Array) -> tuple[Array, ...]:
             gradient = jax.jacfwd(lambda step: self._mean_and_sd(self.family.shift(point, step))[0])
             mean, sd = self._mean_and_sd(point)
             return mean, sd, gradient(origin) + 0 * mean[:, None]
 
         return compiled(slope)
 
-    def _moments(self, points: Values) -> tuple[np.ndarray, ...]:
+    def _moments(self, points: Points) -> tuple[np.ndarray, ...]:
         """Means, sds and their errors."""
         if self._has_own_moments or self._integrator:
             mean, sd, *_ = (
@@ -206,11 +264,7 @@ class FamilyPosterior:
             return mean, sd, 0 * mean, 0 * sd
         rows = []
         for index in range(row_count(points)):
-            weights, values, _ = self._simulate(take(points, index))
-            weights, table = weights[None], weighted.standardise(np.array(values))
-            mean, sd, dominated = weighted.moments(weights, table)
-            hide = np.where(weighted.has_mean(weights, table, dominated), 1.0, np.nan)
-            rows.append(
-                [x * hide for x in (mean, sd, *weighted.moment_errors(weights, table, mean, sd))]
-            )
+            weights, table, _ = self._simulate(take(points, index))
+            found = summarise(weights[None], table)
+            rows.append([found[name] for name in (*MOMENTS, *ERRORS)])
         return tuple(np.concatenate(each) for each in zip(*rows, strict=True))

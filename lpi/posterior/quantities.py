@@ -1,28 +1,29 @@
 """The scalar quantities whose posteriors are followed: every site, or the user's functions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, ItemsView, Iterator, ValuesView, Mapping, Sequence
 from functools import partial
-from typing import Any
+from jax.typing import ArrayLike
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, DrawArrays, Values
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import entry_labels
-from lpi.families.sample import Draws
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.index_checks import index_out_of_range
 from lpi.runtime.precision import widen
 
-Functions = Mapping[str, Callable[[Values], Any]]
+Functions = Mapping[str, Callable[[Values], ArrayLike]]
+# Functions by name, or the labels of sites and their entries; None for every site.
+Wanted = Functions | Sequence[str] | str | None
 
 _NOT_TRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
 
 
 class Quantities:
-    def __init__(self, functions: Any, coordinates: Mapping[str, list[list[str]]]) -> None:
+    def __init__(self, functions: Wanted, coordinates: Mapping[str, list[list[str]]]) -> None:
         functions = [functions] if isinstance(functions, str) else functions
         if isinstance(functions, list | tuple) and all(isinstance(n, str) for n in functions):
             functions = {name: partial(self._named, name) for name in functions}
@@ -32,11 +33,12 @@ class Quantities:
                 "quantities must map names to functions of one draw, such as "
                 "{'effect': lambda draw: draw['b'] - draw['a']}, or list names such as 'b[0]'."
             )
-        self.functions: Functions | None = functions
+        self.functions = functions if isinstance(functions, Mapping) else None
+        self._reads: dict[str, set[str]] = {}  # the sites that each function has read
         self.coordinates = coordinates
         self._mapped = Mapped(lambda draw: list(self.each(jax.tree.map(widen, draw)).values()))
 
-    def _named(self, label: str, draw: Values) -> Any:
+    def _named(self, label: str, draw: Values) -> Array:
         """A site, or one entry of it."""
         sites = [site for site in draw if label.startswith(f"{site}[")]
         if label in draw or not sites:
@@ -58,12 +60,12 @@ class Quantities:
         found = {}
         for name, function in self.functions.items():
             try:
-                found[name] = function(draw)
+                found[name] = function(_Watched(draw, self._reads.setdefault(name, set())))
             except KeyError as error:
                 raise unknown_name(error.args[0], draw, f"site in the quantity {name!r}:") from None
         return found
 
-    def vector(self, draw: Values) -> Any:
+    def vector(self, draw: Values) -> Array:
         try:
             return jnp.concatenate(
                 [jnp.ravel(jnp.asarray(x, float)) for x in self.each(draw).values()]
@@ -78,22 +80,50 @@ class Quantities:
             for label in entry_labels(str(name), shape, self.coordinates.get(name))
         ]
 
-    def table(self, draws: Draws) -> tuple[list[str], np.ndarray]:
+    def table(self, draws: DrawArrays) -> tuple[list[str], np.ndarray]:
         """The labels, and a new float64 array with a row per draw."""
+        columns = self._columns(draws)
+        labels = self.labels({name: value.shape[1:] for name, value in columns.items()})
+        return labels, _side_by_side(columns)
+
+    def _columns(self, draws: DrawArrays) -> DrawArrays:
         if self.functions is not None:
             try:
-                self.check_indices(take(draws, 0))
+                if not self._reads:
+                    self.check_indices(take(draws, 0))
                 columns = self._mapped(draws)
             except _NOT_TRACEABLE:
                 rows = [self.each(take(draws, i)).values() for i in range(row_count(draws))]
                 columns = map(np.array, zip(*rows, strict=True))
             draws = dict(zip(self.functions, columns, strict=True))
-        flat = [value.reshape(len(value), -1) for value in draws.values()]
-        labels = self.labels({name: value.shape[1:] for name, value in draws.items()})
-        return labels, np.concatenate(flat, axis=1, dtype=np.float64)
+        return dict(draws)
 
-    def usable(self, labels: list[str], is_finite: np.ndarray, varies: np.ndarray) -> np.ndarray:
-        """Sites drop their fixed entries, such as a correlation's diagonal. Functions may not."""
+    def like(self, draws: DrawArrays, fitted: DrawArrays) -> np.ndarray:
+        """The table of later draws, with NaN for what needs a variable that only the fit saved."""
+        count, lacking = row_count(draws), fitted.keys() - draws
+        whole = {
+            name: draws[name] if name in draws else np.broadcast_to(v[0], (count, *v.shape[1:]))
+            for name, v in fitted.items()
+        }
+        if self.functions is not None:  # in the fit's types, for which they were compiled
+            whole = {name: v.astype(fitted[name].dtype, copy=False) for name, v in whole.items()}
+        columns = self._columns(whole)
+        for name, value in columns.items():
+            if lacking & self._reads.get(name, {name}):
+                columns[name] = np.full(value.shape, np.nan)
+        return _side_by_side(columns)
+
+    def usable(
+        self,
+        labels: list[str],
+        is_finite: np.ndarray,
+        varies: np.ndarray,
+        is_certain: np.ndarray | bool = False,
+    ) -> np.ndarray:
+        """Sites drop their fixed entries, such as a correlation's diagonal. Functions may not.
+
+        One that reads the draw and `is_certain`, always 0 or always 1, is an event that all agree on.
+        """
         if self.functions is not None:
             if not is_finite.all():
                 raise InputError(
@@ -101,6 +131,7 @@ class Quantities:
                     "of the posterior. Define it everywhere."
                 )
             owners = np.array([x if x in self.functions else x.rpartition("[")[0] for x in labels])
+            varies = varies | is_certain & [bool(self._reads.get(name)) for name in owners]
             for name in dict.fromkeys(owners):
                 if not varies[owners == name].any():
                     raise InputError(
@@ -108,3 +139,41 @@ class Quantities:
                         "draws), so there is no change to measure. Make it depend on the draw."
                     )
         return is_finite & varies
+
+
+@jax.tree_util.register_pytree_node_class
+class _Watched(dict):
+    """A draw that notes which of its sites are read."""
+
+    def __init__(self, draw: Values, reads: set[str]) -> None:
+        super().__init__(draw)
+        self.reads = reads
+
+    def __getitem__(self, name: str) -> Array:
+        self.reads.add(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        """Overridden, this also makes `f(**draw)` and `dict(draw)` read each site by name."""
+        return super().__iter__()
+
+    def get(self, name: str, default: object = None) -> object:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> ItemsView[str, Array]:  # type: ignore[override]
+        return dict(self).items()
+
+    def values(self) -> ValuesView[Array]:  # type: ignore[override]
+        return dict(self).values()
+
+    def tree_flatten(self) -> tuple[list[Values], None]:
+        return [dict(self)], None
+
+    @staticmethod
+    def tree_unflatten(_: None, children: list[Values]) -> Values:
+        return children[0]
+
+
+def _side_by_side(columns: DrawArrays) -> np.ndarray:
+    flat = [value.reshape(len(value), -1) for value in columns.values()]
+    return np.concatenate(flat, axis=1, dtype=np.float64)

@@ -1,202 +1,280 @@
-"""Posterior summaries under other hyperparameters, by Pareto-smoothed importance weights."""
+"""The posterior at other points, from weighted draws."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Values
-from lpi.families.sample import Draws
-from lpi.numerics import weighted
+from lpi.arrays import Array, DrawArrays, Points, PRNGKey, Values
+from lpi.draws import Draws
+from lpi.notes import Doubt
+from lpi.numerics import boundary, importance
 from lpi.numerics.eigen.sampled import FOLDS, top_of_folds
-from lpi.numerics.importance import Weights, is_reliable, smooth, weights_kl
-from lpi.numerics.mcse import batch_slices
-from lpi.posterior.interface import ERRORS, MOMENTS, Results, Slope, slope_of_draws
-from lpi.posterior.pool import Pool
+from lpi.numerics.quantiles import OUTLINE
+from lpi.numerics.summaries import ERRORS, MOMENTS, Table, summarise
+from lpi.posterior.anchors import Anchor, Reweighter
+from lpi.posterior.carrier import Carrier
+from lpi.posterior.interface import (
+    EVIDENCE,
+    LOCAL,
+    NO_ROUTE,
+    PREDICTIVE,
+    REWEIGHTED,
+    SUMMARIES,
+    WEIGHTS,
+    Results,
+    Slope,
+    slope_of_draws,
+)
+from lpi.posterior.predictions_at_points import Predictions
 from lpi.posterior.quantities import Quantities
+from lpi.posterior.routes import Answer, Router, is_at
 from lpi.problem import Problem
+from lpi.problem.parts import Predictand
 from lpi.runtime.batching import Mapped, each, row_count, take
+from lpi.sampling.sample import Sample
 
-# Below this many weights, NumPy is done before XLA has compiled.
-_FEWEST_FOR_DEVICE = 2_000_000
-_WEIGHTS_PER_CHUNK = 2**19
-_LIGHT_TAIL = 0.35
-_NEARLY_ALL = 0.99
-
-Chunk = tuple[np.ndarray, Weights, tuple[np.ndarray, np.ndarray, np.ndarray]]
+# An error in a mean, in sds, above which a run of its own is worth its cost.
+_COARSE = 0.08
+# With this few numbers in a draw, one program for every verb costs less than one for each.
+_FEW_NUMBERS = 16
 
 
-class Reweighted:
-    def __init__(self, problem: Problem, pool: Pool, quantities: Quantities) -> None:
-        self.problem, self.pool, self.quantities = problem, pool, quantities
-        self._tables: dict[int, weighted.Standardised] = {}
+class SampledPosterior:
+    is_exact = False
+
+    def __init__(
+        self,
+        problem: Problem,
+        sample: Sample,
+        names: Collection[str],
+        quantities: Quantities,
+        most_runs: int | None,
+        key: PRNGKey,
+        predictand: Predictand | None,
+    ) -> None:
+        self.problem, self.sample, self.quantities = problem, sample, quantities
+        if sum(sample.flat[name][0].size for name in sample.needed) <= _FEW_NUMBERS:
+            names = {*names, *problem.base_of_prior}
+        self.base = {name: np.asarray(problem.base[name]) for name in names}
+        self.reweighter = Reweighter(problem, sample, self.base)
+        self.fitted = Anchor(sample.draws, self.base, REWEIGHTED, lambda: self._fitted_table[2])
+        self.carrier = Carrier(self.reweighter, self.fitted, self._table_of, most_runs, key)
+        self.router = Router(self.reweighter, self.carrier)
+        self._predictions = predictand and Predictions(predictand, problem.layout, self._scores, key)
+        self.offers = [*WEIGHTS, *ERRORS, "ratio_mcse", *(EVIDENCE if sample.is_normalised else ())]
 
     @property
     def labels(self) -> list[str]:
-        return self._first[0]
+        return self._fitted_table[0]
+
+    @property
+    def is_indicator(self) -> np.ndarray:
+        return self.fitted.table.is_indicator
+
+    @property
+    def is_whole(self) -> np.ndarray:
+        return self.fitted.table.is_whole
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        return [*self.sample.doubts, *self.carrier.doubts]
+
+    @property
+    def runs(self) -> dict[str, int]:
+        return dict(self.carrier.runs)
+
+    def at_base(self) -> Draws:
+        return self.sample.draws
+
+    def survey(self, points: Points) -> None:
+        self.router.survey(self._completed(points))
+
+    def evaluate(
+        self, points: Points, wanted: Collection[str], prior: np.ndarray, one_by_one: bool
+    ) -> Results:
+        points = self._completed(points)
+        found, is_open = self._blank(row_count(points), wanted), np.ones(row_count(points), bool)
+        for answer in self.router.answers(points, is_open, one_by_one):
+            reached = answer.weights.within_reach
+            if "first_order" in wanted and answer.anchor is self.fitted and not reached.all():
+                far = _rows_of(answer, ~reached)
+                found["first_order"][far.rows] = self._first_order(far, take(points, far.rows))
+            shown = np.ones_like(reached) if answer.anchor is self.fitted else reached
+            found["ess"][answer.rows[shown]] = answer.weights.effective_size[shown]
+            if "pareto_k" in wanted and shown.any():
+                shapes = importance.pareto_k(_rows_of(answer, shown).weights.values)
+                found["pareto_k"][answer.rows[shown]] = shapes
+            if reached.any():
+                near = _rows_of(answer, reached)
+                part = self._results(near, take(points, near.rows), wanted, prior[near.rows])
+                for name in part.keys() & found:
+                    found[name][near.rows] = part[name]
+                is_open[near.rows] = self._is_coarse(near, points, part) if one_by_one else False
+        return found
+
+    def slopes_near(self, point: Values) -> Callable[[Values], Slope] | None:
+        if not point:
+            return lambda _: self._slope(self.fitted, self.sample.draws.weights, self.sample.scores)
+        answers = self.router.answers(take(self.base | point, None), np.ones(1, bool), True)
+        anchor = next((a.anchor for a in answers if a.weights.within_reach[0]), None)
+        if anchor is None:
+            return None
+        if anchor is not self.fitted and anchor not in self.router.anchors:
+            self.router.anchors.append(anchor)
+
+        def slope(other: Values) -> Slope:
+            whole = self.base | other
+            (answer,) = self.router.weighed(take(whole, None), np.zeros(1, int), anchor)
+            return self._slope(anchor, answer.weights.values[0], self._scores(whole, anchor.draws))
+
+        return slope
+
+    def _completed(self, points: Points) -> Points:
+        count = row_count(points)
+        return {n: np.broadcast_to(v, (count, *v.shape)) for n, v in self.base.items()} | points
 
     @cached_property
-    def _first(self) -> tuple[list[str], np.ndarray, weighted.Standardised]:
-        labels, values = self.quantities.table(self.pool.fits[0])
+    def _fitted_table(self) -> tuple[list[str], np.ndarray, Table]:
+        """The labels, which of all the columns they are, and those columns."""
+        labels, values = self.quantities.table(self.sample.flat)
         lowest, highest = values.min(axis=0), values.max(axis=0)
         is_finite = np.isfinite(lowest) & np.isfinite(highest)
         # Float32 leaves a constant such as a correlation's diagonal with rounding noise.
         is_one = (np.abs(lowest - 1) < 1e-6) & (np.abs(highest - 1) < 1e-6)
-        kept = self.quantities.usable(labels, is_finite, (highest > lowest) & ~is_one)
+        is_certain = (lowest == highest) & np.isin(lowest, (0, 1))
+        varies = (highest > lowest) & ~is_one
+        kept = self.quantities.usable(labels, is_finite, varies, is_certain)
         labels = [label for label, wanted in zip(labels, kept, strict=True) if wanted]
-        return labels, kept, weighted.standardise(values if kept.all() else values[:, kept])
+        return labels, kept, Table(values if kept.all() else values[:, kept])
 
-    @property
-    def table(self) -> weighted.Standardised:
-        _, kept, first = self._first
-        fits = len(self.pool.fits)
-        if fits > 1 and fits not in self._tables:
-            values = self.quantities.table(self.pool.draws)[1][:, kept]
-            self._tables = {fits: weighted.standardise(values, first)}
-        return self._tables[fits] if fits > 1 else first
+    def _table_of(self, draws: Draws) -> Table:
+        values, kept = self.quantities.like(draws.flat, self.sample.flat), self._fitted_table[1]
+        # Draws that were made mode by mode do not show the shape of the tails.
+        return Table(values if kept.all() else values[:, kept], draws.log_weights is None)
 
-    @cached_property
-    def _base_shapes(self) -> np.ndarray:
-        """Pareto k of each quantity's own tail, where that tail is heavy."""
-        table = self._first[2]
-        even = np.full((1, len(table.values)), 1 / len(table.values))
-        return weighted.product_shapes(even, table, weighted.moments(even, table)[2])[0]
-
-    def evaluate(self, points: Values, wanted: Collection[str]) -> Results:
-        follows = bool({*MOMENTS, *ERRORS} & set(wanted))
-        parts = [self._results(*chunk, wanted) for chunk in self._chunks(points, follows)]
-        found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        covered = self.pool.covers(points)
-        found["reliable"] &= covered
-        found["weighable"] &= covered
-        return found | {"refitted": self.pool.was_refitted(points)}
-
-    def weights(self, points: Values) -> np.ndarray:
-        return self._smoothed(points).values
-
-    def values(self, point: Values, column: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.base_values(np.array([column]))[:, 0], self.weights(take(point, None))[0]
-
-    def base_values(self, columns: np.ndarray) -> np.ndarray:
-        values, centre, scale = (part[..., columns] for part in self.table)
-        return centre + scale * values
-
-    def scores(self, point: Values) -> np.ndarray:
-        """Every pooled draw's score at one point."""
-        kernel = self.problem.kernel("scores", lambda: Mapped(lambda d, p: self._score(p, d)))
-        return kernel(self.pool.needed, point)
-
-    def local(self, points: Values, prior: np.ndarray) -> Results:
-        kernel = self.problem.kernel("folds", lambda: Mapped(self._fold_covariances, 8))
-        parts = []
-        for where in batch_slices(len(prior), -(-len(prior) // 256)):
-            own = take(points, where)
-            weights = self._smoothed(own)
-            for at, (folds, masses) in kernel.chunks((own, weights.values), self.pool.needed):
-                ratio, direction, error = top_of_folds(folds, masses, prior[where][at])
-                parts.append((ratio, direction, error * weights.widening[1][at]))
-        names = ("posterior_ratio", "posterior_direction", "ratio_mcse")
-        return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
-
-    def slope(self, point: Values) -> Slope:
-        table = self.table
-        if point or len(self.pool.fits) > 1:
-            point = self.pool.base | point
-            weights, scores = self.weights(take(point, None))[0], self.scores(point)
-        else:
-            weights = np.full(len(table.values), 1 / len(table.values))
-            scores = self.pool.sample.scores.reshape(len(weights), -1)
-        found = slope_of_draws(weights, table.values, np.where(weights[:, None] > 0, scores, 0))
-        assert found.terms is not None
-        found.terms[1][:] *= table.scale
-        hide = np.where(self._base_shapes < 0.7, 1.0, np.nan)
-        scale = table.scale * hide
-        mean, gradient = table.centre + scale * found.mean, scale[:, None] * found.gradient
-        return Slope(mean, scale * found.sd, gradient, found.terms)
-
-    def intervals(self, points: Values, columns: np.ndarray) -> np.ndarray:
-        table, weights = self.table, self._smoothed(points)
-        found = []
-        for block in weighted.column_blocks(len(columns)):
-            at = columns[block]
-            values = table.centre[at] + table.scale[at] * table.values[:, at]
-            found.append(weighted.intervals(weights.values, values))
-        ends = np.concatenate(found, axis=-1)
-        ends[2:] *= weights.widening[1][:, None]
-        return ends
-
-    def _smoothed(self, points: Values) -> Weights:
-        parts = [chunk[1] for chunk in self._chunks(points, False)]
-        return Weights(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def _chunks(self, points: Values, follows: bool) -> Iterator[Chunk]:
-        """Raw log weights, smoothed weights and moments, for a few points at a time."""
-        pool, count = self.pool, row_count(points)
-        size = row_count(pool.draws)
-        table = self.table if follows else weighted.Standardised(np.zeros((size, 0)), 0.0, 1.0)
-        per_chunk = max(1, _WEIGHTS_PER_CHUNK // size)
-        if count * size >= _FEWEST_FOR_DEVICE and not pool.is_growing:
-            kernel = self.problem.kernel(("weigh", size), lambda: Mapped(self._weigh, per_chunk))
-            for _, chunk in kernel.chunks(points, pool.needed, pool.log_proposal, table):
-                yield chunk
-            return
-        for where in batch_slices(count, -(-count // max(per_chunk, 64))):
-            with np.errstate(all="ignore"):
-                chunk = _summarise(pool.log_weights(take(points, where)), table)
-            yield chunk
-
-    def _weigh(self, point: Values, draws: Draws, proposal: Any, table: Any) -> Chunk:
-        log_weights = self.pool.log_density_of_all(point, draws) - proposal
-        return _summarise(jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights), table)
+    def _blank(self, count: int, wanted: Collection[str]) -> Results:
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys((*wanted, "ess"), ())
+        for name in {*SUMMARIES, "first_order"} & set(wanted):
+            shapes[name] = (len(self.labels), *[len(OUTLINE)] * (name == "outline"))
+        if "posterior_direction" in wanted:
+            shapes["posterior_direction"] = (self.problem.layout.size,)
+        found = {name: np.full((count, *shape), np.nan) for name, shape in shapes.items()}
+        if set(SUMMARIES) & set(wanted):
+            found["no_mean"] = np.zeros((count, len(self.labels)), bool)
+        flags = {name: np.zeros(count, bool) for name in ("reliable", "refitted")}
+        return found | flags | {"route": np.full(count, NO_ROUTE, object)}
 
     def _results(
-        self, log_weights: np.ndarray, weights: Weights, moments: Any, wanted: Collection[str]
+        self, answer: Answer, points: Points, wanted: Collection[str], prior: np.ndarray
     ) -> Results:
-        # Nothing says how much mass lies around one fit and how much around another far from it.
-        shares = self.pool.group_shares(weights.values)
-        sound = is_reliable(weights) & (shares.max(axis=1) > _NEARLY_ALL)
-        found = {"pareto_k": weights.pareto_k, "ess": weights.effective_size, "weighable": sound}
-        found["reliable"] = sound.copy()
-        with np.errstate(all="ignore"):
-            if "posterior_kl" in wanted:
-                kl = weights_kl(log_weights, self.pool.base_log_weights)
-                found["posterior_kl"] = np.where(shares[:, 0] > _NEARLY_ALL, kl, np.nan)
-            mean, sd, dominated = moments
-            if {*MOMENTS, *ERRORS} & set(wanted):
-                has_mean = weighted.has_mean(weights.values, self.table, dominated & sound[:, None])
-                has_mean &= self._base_shapes < 0.7
-                # A site whose own tail is heavy does not spoil a point for all the others.
-                counts = (self._base_shapes < _LIGHT_TAIL) | (self.quantities.functions is not None)
-                found["reliable"] &= has_mean[:, counts].all(axis=1)
-                mean, sd = np.where(has_mean, mean, np.nan), np.where(has_mean, sd, np.nan)
-                found |= {"posterior_mean": mean, "posterior_sd": sd}
-                if set(ERRORS) & set(wanted):
-                    errors = weighted.moment_errors(weights.values, self.table, mean, sd)
-                    for name, error, factor in zip(ERRORS, errors, weights.widening, strict=True):
-                        found[name] = error * factor[:, None]
+        anchor, weights, count = answer.anchor, answer.weights, len(answer.rows)
+        found = {"reliable": np.ones(count, bool), "route": np.full(count, anchor.route, object)}
+        found["refitted"] = is_at(points, anchor.point) & (anchor is not self.fitted)
+        if summaries := set(SUMMARIES) & set(wanted):
+            found |= summarise(weights.values, anchor.table, bool(summaries - {*MOMENTS, *ERRORS}))
+            is_known = np.isfinite(anchor.table.values[0])
+            found["no_mean"] = np.isnan(found["posterior_mean"]) & is_known
+        if {*EVIDENCE, "posterior_kl"} & set(wanted):
+            level, error = anchor.log_mass()
+            found["log_evidence"] = level + weights.log_mean
+            found["evidence_mcse"] = np.hypot(error, weights.log_mean_error)
+        if "posterior_kl" in wanted:
+            from_base = answer.log_ratios
+            if anchor is not self.fitted:
+                with np.errstate(invalid="ignore"):
+                    from_base = from_base - self.reweighter.log_ratios(take(self.base, None), anchor)
+            found["posterior_kl"] = importance.divergence(
+                weights.values, from_base, found["log_evidence"]
+            )
+        if {*LOCAL, "ratio_mcse"} & set(wanted):
+            found |= self._local(points, weights.values, anchor.draws, prior)
+        if self._predictions and set(PREDICTIVE) & set(wanted):
+            whitening = prior if "predictive_ratio" in wanted else None
+            found |= self._predictions.evaluate(answer, points, self.fitted, whitening)
         return found
 
-    def _score(self, point: Values, draw: Values) -> Any:
-        layout = self.problem.layout
+    def _is_coarse(self, answer: Answer, points: Points, found: Results) -> np.ndarray:
+        """Whether a run would do better. It is also left to a run to say that a mean has gone."""
+        if "no_mean" not in found or self.sample.target is None or answer.anchor is not self.fitted:
+            return np.zeros(len(answer.rows), bool)
+        is_base = is_at(take(points, answer.rows), self.base)
+        is_rough = (found["mean_mcse"] > _COARSE * found["posterior_sd"]) & ~self.is_indicator
+        has_gone = found["no_mean"] & ~found["no_mean"][is_base].any(axis=0)
+        return (is_rough | has_gone).any(axis=1) & ~is_base
 
-        def log_density(step: Any) -> Any:
-            return self.pool.sample.log_density(layout.shift(layout.values | point, step), draw)
+    def _first_order(self, answer: Answer, points: Points) -> np.ndarray:
+        """The shift of each mean, in sds, if it followed its derivative all the way."""
+        tilts = answer.log_ratios.copy()
+        for row in tilts:
+            is_finite = np.isfinite(row)
+            row[~is_finite] = np.median(row[is_finite]) if is_finite.any() else 0.0
+        moves = self.reweighter.moves_of_edges(points, self.fitted)
+        if self.sample.edges is not None and (moved := np.isfinite(moves) & (moves != 0)).any():
+            which = moved.any(axis=0)
+            values = self.sample.edges.values(self.sample.flat)[:, which]
+            scores = boundary.bound_scores(values, self.reweighter.edges_of(self.fitted)[which])
+            tilts += np.where(moved, moves, 0)[:, which] @ np.nan_to_num(scores).T
+        # Clipped, so that a quantity without a variance has a size too.
+        tilts -= tilts.mean(axis=1, keepdims=True)
+        values, shifts = self.fitted.table.values, []
+        for start in range(0, values.shape[1], 512):
+            block = np.clip(values[:, start : start + 512], -5, 5)
+            with np.errstate(invalid="ignore"):
+                shifts.append(tilts @ block / len(block) / block.std(axis=0))
+        return np.hstack(shifts)
+
+    def _slope(self, anchor: Anchor, weights: np.ndarray, scores: np.ndarray) -> Slope:
+        table = anchor.table
+        scores = scores.reshape(len(weights), -1)
+        return slope_of_draws(weights, table.values, scores, table.centre, table.scale)
+
+    def _needed(self, draws: Draws) -> DrawArrays:
+        fitted = self.sample.flat
+        return {n: draws.flat[n].astype(fitted[n].dtype, copy=False) for n in self.sample.needed}
+
+    def _scores(self, point: Values, draws: Draws) -> np.ndarray:
+        score = _scorer(self.problem, self.sample)
+        kernel = self.problem.shared("scores", lambda: Mapped(lambda draw, at: score(at, draw)))
+        return kernel(self._needed(draws), point)
+
+    def _local(
+        self, points: Points, weights: np.ndarray, draws: Draws, prior: np.ndarray
+    ) -> Results:
+        score = _scorer(self.problem, self.sample)
+
+        def fold_covariances(row: tuple[Values, Array], draws: DrawArrays) -> tuple[Array, Array]:
+            point, weights = row
+            scores = each(lambda draw: score(point, draw), draws)
+            scores = jnp.where(weights[:, None] > 0, scores, 0.0)
+            roots = jnp.sqrt(weights / (1 - weights @ weights))[:, None]
+            padding = (0, -len(weights) % FOLDS)
+            scaled = jnp.pad((scores - weights @ scores) * roots, (padding, (0, 0)))
+            scaled = scaled.reshape(FOLDS, -1, scores.shape[1])
+            return scaled.mT @ scaled, jnp.pad(weights, padding).reshape(FOLDS, -1).sum(axis=1)
+
+        kernel = self.problem.shared("folds", lambda: Mapped(fold_covariances, 8))
+        chunks = kernel.chunks((points, weights), self._needed(draws))
+        parts = [top_of_folds(folds, masses, prior[at]) for at, (folds, masses) in chunks]
+        joined = map(np.concatenate, zip(*parts, strict=True))
+        return dict(zip((*LOCAL, "ratio_mcse"), joined, strict=True))
+
+
+def _scorer(problem: Problem, sample: Sample) -> Callable[[Values, Values], Array]:
+    layout = problem.layout
+
+    def score(point: Values, draw: Values) -> Array:
+        def log_density(step: Array) -> Array:
+            return sample.log_density(layout.shift(layout.values | point, step), draw)
 
         return jax.grad(log_density)(jnp.zeros(layout.size))
 
-    def _fold_covariances(self, row: tuple[Values, Any], draws: Draws) -> Any:
-        point, weights = row
-        scores = each(lambda draw: self._score(point, draw), draws)
-        scores = jnp.where(weights[:, None] > 0, scores, 0.0)
-        scaled = (scores - weights @ scores) * jnp.sqrt(weights / (1 - weights @ weights))[:, None]
-        padding = (0, -len(weights) % FOLDS)
-        scaled = jnp.pad(scaled, (padding, (0, 0))).reshape(FOLDS, -1, scores.shape[1])
-        return scaled.mT @ scaled, jnp.pad(weights, padding).reshape(FOLDS, -1).sum(axis=1)
+    return score
 
 
-def _summarise(log_weights: Any, table: weighted.Standardised) -> Chunk:
-    weights = smooth(log_weights)
-    return log_weights, weights, weighted.moments(weights.values, table)
+def _rows_of(answer: Answer, chosen: np.ndarray) -> Answer:
+    if chosen.all():
+        return answer
+    return Answer(answer.anchor, *take((answer.rows, answer.log_ratios, answer.weights), chosen))

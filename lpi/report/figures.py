@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lpi.analysis.densities import densities
+from lpi.report.curves import curves
 from lpi.calibration import kl_to_probability, probability_to_kl
 from lpi.errors import InputError, unknown_name
 
@@ -106,57 +106,46 @@ def ranking(report: Any, ax: "Axes | None" = None) -> "Axes":
 
 def changes(report: Any, ax: "Axes | None" = None, quantity: str | None = None) -> "Axes":
     """A quantity's mean and 95% interval under the finite changes; by default the most moved."""
-    ax, found, column = _axes(ax), report._changes, _column(report, quantity)
-    size = np.nan_to_num(np.abs(found.mean[:, column] - found.mean[0, column]), nan=np.inf)
-    # A change without a number may be the largest, but must not crowd out those with one.
-    known, unknown = (
-        np.flatnonzero(np.isfinite(size))[1:],
-        np.flatnonzero(np.isinf(size[1:]))[:4] + 1,
-    )
-    rows = np.array(
-        [0, *sorted([*known[np.argsort(-size[known])][: _MOST_ROWS - 1 - len(unknown)], *unknown])]
-    )
-    table = report._changes_of(rows, np.array([column]))
-    ax.axvline(table["mean"].iloc[0], c=GREY, ls=":")
-    ends, what = (table["lower"], table["upper"]), "posterior mean and 95% interval"
+    ax, found, column = _axes(ax), report.findings.changes, _column(report, quantity)
+    sizes = np.fmax(np.abs(found.shift), np.abs(found.first_order))[1:, column]
+    rows = np.append(0, 1 + np.sort(np.argsort(-np.nan_to_num(sizes, nan=np.inf))[: _MOST_ROWS - 1]))
+    shown = {name: values[rows, column] for name, values in found.estimates.items()}
+    centre = "mean" if np.isfinite(shown["mean"]).sum() == np.isfinite(shown["median"]).sum() else "median"
+    ax.axvline(shown[centre][0], c=GREY, ls=":")
+    ends, what = (shown["lower"], shown["upper"]), f"posterior {centre} and 95% interval"
     if found.is_indicator[column]:
-        reach, what = 1.96 * table["mean_mcse"], "probability and 95% Monte Carlo interval"
-        ends = (table["mean"] - reach).clip(0), (table["mean"] + reach).clip(upper=1)
+        reach = 1.96 * found.errors["mean"][rows, column]
+        ends = (shown["mean"] - reach).clip(0), (shown["mean"] + reach).clip(max=1)
+        what = "probability and 95% Monte Carlo interval"
     colours = ["black"] + [BLUE] * (len(rows) - 1)
     ax.hlines(range(len(rows)), *ends, color=colours)
-    ax.scatter(table["mean"], range(len(rows)), c=colours, zorder=3)
-    for row, status in enumerate(table["status"]):
-        if status != "ok":
-            ax.text(
-                0.5,
-                row,
-                status,
-                c=GREY,
-                ha="center",
-                va="center",
-                style="italic",
-                transform=ax.get_yaxis_transform(),
-            )
-    _label_rows(ax, [found.moves[i].title for i in rows], len(found.moves), "change of prior")
+    ax.scatter(shown[centre], range(len(rows)), c=colours, zorder=3)
+    note: dict[str, Any] = {"c": GREY, "ha": "center", "va": "center", "style": "italic"}
+    for place in np.flatnonzero(np.isnan(shown[centre])):
+        status = found.status[rows[place], column]
+        ax.text(0.5, place, status, transform=ax.get_yaxis_transform(), **note)
+    titles = [found.changes[row].title for row in rows]
+    _label_rows(ax, titles, len(found.changes), "change of prior")
     return _finish(ax, f"{found.labels[column]}: {what}")
 
 
 def worst_change(report: Any, ax: "Axes | None" = None, quantity: str | None = None) -> "Axes":
     """Prior and posterior densities before and after the change that moves a quantity most."""
-    ax, found, column = _axes(ax), report._changes, _column(report, quantity)
-    moved = np.maximum(*(np.abs(x[:, column] - x[0, column]) for x in (found.mean, found.sd)))
+    ax, found, column = _axes(ax), report.findings.changes, _column(report, quantity)
+    widening = np.abs(found.spread - found.spread[0]) / np.fmax(found.spread[0], 1e-300)
+    moved = np.fmax(np.abs(found.shift), widening * ~found.is_whole)[:, column]
     move = int(np.argmax(np.nan_to_num(moved)))
-    curves = densities(found, move, column)
-    for name, pair, width in (("prior", curves.prior, 1), ("posterior", curves.posterior, 2.5)):
+    drawn = curves(found, move, column)
+    for name, pair, width in (("prior", drawn.prior, 1), ("posterior", drawn.posterior, 2.5)):
         for density, colour, style, when in zip(
             pair, (BLUE, ORANGE), ("-", "--"), ("before", "after"), strict=False
         ):
-            marks: Any = {"marker": "o", "ms": 3 * width} if curves.is_discrete else {}
-            ax.plot(curves.x, density, style, c=colour, lw=width, label=f"{name} {when}", **marks)
-    ax.set_title(_text(found.moves[move].title), fontsize="medium")
-    if curves.is_discrete:
+            marks: Any = {"marker": "o", "ms": 3 * width} if drawn.is_discrete else {}
+            ax.plot(drawn.x, density, style, c=colour, lw=width, label=f"{name} {when}", **marks)
+    ax.set_title(_text(found.changes[move].title), fontsize="medium")
+    if drawn.is_discrete:
         ax.locator_params("x", integer=True)
-    return _finish(ax, found.labels[column], "probability" if curves.is_discrete else "density")
+    return _finish(ax, found.labels[column], "probability" if drawn.is_discrete else "density")
 
 
 def sweep(
@@ -283,9 +272,9 @@ def _axes(ax: "Axes | None") -> "Axes":
 
 
 def _column(report: Any, quantity: str | None) -> int:
-    labels = report._changes.labels
+    labels = report.findings.changes.labels
     if quantity is None:
-        return int(next(iter(report._changes.largest(1)[1]), 0))
+        return int(next(iter(report.findings.changes.largest(1)[1]), 0))
     if quantity not in labels:
         raise unknown_name(quantity, labels, "quantity")
     return labels.index(quantity)

@@ -14,6 +14,7 @@ _LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"},
     **{"λ**": r"$\lambda^{**}$", "λ*": r"$\lambda^{*}$", "*": "{*}", "\n": " "},
     **{"→": r"$\to$", "×": r"$\times$", "±": r"$\pm$", "−": "$-$", "--": "-{}-"},
+    "≈": r"$\approx$",
 }
 for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ":
     _name = unicodedata.name(_letter).split()[-1].lower().replace("lamda", "lambda")

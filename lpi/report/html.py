@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Callable
 from typing import Any
 
 from lpi.report import figures, narrative
@@ -23,19 +24,19 @@ def as_html(report: Tables, whole_page: bool) -> str:
         loader=jinja2.PackageLoader("lpi.report", "."), autoescape=True
     )
     content: dict[str, Any] = {
-        "headline": narrative.headline(report),
-        "sections": narrative.sections(report),
+        "headline": narrative.headline(report.findings),
+        "sections": narrative.sections(report.findings),
     }
     if not whole_page:
         return environment.get_template("sections.html").render(content)
-    drawn = list(_FIGURES.items())[: 4 if report.posterior else 2] if report._changes.labels else []
+    drawn = list(_FIGURES.items())[: 4 if report.posterior else 2] if report.findings.changes.labels else []
     content["figures"] = [(_image(plot, report), caption) for plot, caption in drawn]
     return environment.get_template("page.html").render(
-        content, methods=methods(report), skipped=report.skipped
+        content, methods=methods(report.findings), skipped=report.skipped
     )
 
 
-def _image(plot: Any, report: Tables) -> str:
+def _image(plot: Callable[..., object], report: Tables) -> str:
     from matplotlib.figure import Figure
 
     figure, buffer = Figure((5.6, 3.8), layout="constrained"), io.BytesIO()

@@ -5,7 +5,8 @@ from collections import defaultdict
 from lpi.errors import listing
 from lpi.families.hyperparameters import show
 from lpi.report.strict_json import versions
-from lpi.report.tables import Tables
+from lpi.analysis.findings import Findings
+from lpi.posterior.interface import CARRIED, REFITTED
 
 _MOST_NAMED = 40
 _ROUTES = {
@@ -15,10 +16,10 @@ _ROUTES = {
 }
 
 
-def methods(report: Tables) -> str:
-    problem, sample = report.problem, report.problem.sample
-    priors = [f"{site} ~ {family}" for site, family in problem.families.items()]
-    values = [f"{n} = {show(v)}" for n, v in report.hyper.items()]
+def methods(findings: Findings) -> str:
+    sampling = findings.sampling
+    priors = [f"{site} ~ {family}" for site, family in findings.families.items()]
+    values = [f"{n} = {show(v)}" for n, v in findings.hyper.items()]
     sentences = [
         "We assessed sensitivity to the prior by local prior influence (McCulloch, 1986): the "
         "largest ratio, over small changes of the hyperparameters, of the change in the posterior "
@@ -27,31 +28,34 @@ def methods(report: Tables) -> str:
         f"We perturbed {listing(values, _MOST_NAMED)}.",
     ]
     left_out = defaultdict(list)
-    for name, reason in report.skipped.items():
-        if name.rpartition(".")[0] not in report.skipped:  # its whole site is named
-            left_out[reason.partition(": ")[0]].append(name)
+    for name, omission in findings.omissions.items():
+        if name.rpartition(".")[0] not in findings.omissions:  # its whole site is named
+            left_out[omission.kind.value].append(name)
     sentences += [
         f"Left out ({kind}): {listing(names, _MOST_NAMED)}." for kind, names in left_out.items()
     ]
-    if report.posterior is not None:
+    if findings.posterior is not None:
         sentences.append(
-            f"The prior's Fisher information was found {_ROUTES[problem.prior.fisher.method]}."
+            f"The prior's Fisher information was found {_ROUTES[findings.prior_method]}."
         )
-    if sample is not None:
+    if sampling is not None:
         sentences.append(
-            "The posterior's is the covariance of the prior's score over {:,} chain(s) of {:,} "
-            "draws. λ** is corrected for bias by ten-fold cross-fitting, and its standard error "
-            "allows for autocorrelation. Finite changes use Pareto-smoothed importance sampling, "
-            "with batch-means errors widened for the weights' tail, and no estimate is given "
-            "where its diagnostic fails.".format(*sample.shape)
+            "The posterior's is the covariance of the prior's score over "
+            f"{sampling.chains:,} chain(s) of {sampling.length:,} draws. λ** is corrected for bias "
+            "by ten-fold cross-fitting, and its standard error allows for autocorrelation. Finite "
+            "changes use importance sampling where at least five effective draws are expected "
+            "beyond each end of the new 95% interval, with batch-means errors."
         )
-        if refits := len(report._evaluator.pool.fits) - 1:  # type: ignore[union-attr]
+        if carried := sampling.runs.get(CARRIED):
             sentences.append(
-                f"Draws from {refits} refits were pooled by multiple importance sampling."
+                f"For {carried} other(s), the draws were carried to the changed prior by "
+                "independent short chains of Hamiltonian Monte Carlo."
             )
-    elif report.posterior is not None:
-        sentences.append(f"The posterior's was found {_ROUTES[report.posterior.method]}.")
-    if (predictive := report.predictive) is not None and predictive.target:
+        if refitted := sampling.runs.get(REFITTED):
+            sentences.append(f"For {refitted}, the model was fitted again by NUTS.")
+    elif findings.posterior is not None:
+        sentences.append(f"The posterior's was found {_ROUTES[findings.posterior.method]}.")
+    if (predictive := findings.predictive) is not None and predictive.target:
         sentences.append(
             f"λ* is for {predictive.target}; its bias and error come from a ten-block jackknife."
         )

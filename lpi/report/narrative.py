@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lpi.analysis import diagnostics
-from lpi.analysis.changes import NO_MEAN, OK
-from lpi.analysis.local import Influence
+from lpi.analysis.changes import NEEDS_REFIT, NO_MEAN, NOT_CONVERGED, OK, Changes
+from lpi.analysis.findings import Findings
+from lpi.notes import Omitted
+from lpi.findings.numbers import bound_on, rounded, with_error
+from lpi.posterior.local import Influence
 from lpi.errors import listing
-from lpi.report.tables import Tables
 
 _ROWS = 4
+_MOST_INDICATORS = 10
 _METHODS = {"kl": "closed form", "quadrature": "quadrature", "monte_carlo": "Monte Carlo"}
 _DIAGNOSES = {
     diagnostics.CONFLICT: (
@@ -35,122 +38,127 @@ class Section(NamedTuple):
     items: list[str | Table]
 
 
-def sections(report: Tables) -> list[Section]:
+def sections(findings: Findings) -> list[Section]:
     found = [
-        Section("Warnings", list(report.warnings)),
-        Section("What moves", list(_finite_changes(report))),
-        Section("Local influence", list(_local(report))),
-        Section("Bounds", list(_bounds(report))),
-        Section("Left out", list(_left_out(report))),
+        Section("Warnings", [str(doubt) for doubt in findings.doubts]),
+        Section("What moves", list(_finite_changes(findings))),
+        Section("Local influence", list(_local(findings))),
+        Section("Bounds", list(_bounds(findings))),
+        Section("Left out", list(_left_out(findings))),
     ]
     return [section for section in found if section.items]
 
 
-def headline(report: Tables) -> str:
-    count, sample = len(report.labels), report.problem.sample
-    source = "" if sample is None else ", from {:,} × {:,} draws".format(*sample.shape)
-    names = listing([f"{n} = {v:.4g}" if not np.ndim(v) else n for n, v in report.hyper.items()])
+def headline(findings: Findings) -> str:
+    count, sampling = len(findings.labels), findings.sampling
+    source = f", from {sampling.chains:,} × {sampling.length:,} draws" if sampling else ""
+    names = listing([f"{n} = {v:.4g}" if not np.ndim(v) else n for n, v in findings.hyper.items()])
     what = (
         f"{count:,} hyperparameter{'s' * (count != 1)} perturbed" if count else "only bounds vary"
     )
     return f"Prior sensitivity{source}: {what}" + (f" ({names})." if count else ".")
 
 
-def with_error(value: float, error: float) -> str:
-    """To the precision that the error allows."""
-    if not error > 0 or not math.isfinite(error):
-        return f"{value:.5g}"
-    return f"{rounded(value, error)} ± {rounded(error, error)}"
-
-
-def rounded(value: float, scale: float) -> str:
-    """With two significant digits of `scale`, and every digit before the point."""
-    if not (math.isfinite(value) and scale > 0):
-        return f"{value:.3g}"
-    place = math.floor(math.log10(scale)) - 1
-    if -7 < place < 6:
-        return f"{round(value, max(-place, 0)) + 0.0:.{max(-place, 0)}f}"
-    return f"{value:.{max(math.floor(math.log10(max(abs(value), scale))) - place, 1)}e}"
-
-
-def _finite_changes(report: Tables) -> Iterator[str | Table]:
-    changes, rows = report._changes, []
-    moves, columns = changes.largest(_ROWS)
-    ends = changes.intervals(moves, columns)
-    for place, (move, column) in enumerate(zip(moves, columns, strict=True)):
-        mean, sd = changes.mean[[0, move], column], changes.sd[[0, move], column]
-        unit, error = sd[0] / 2, changes.mean_mcse[move, column]
-        means, sds = (" → ".join(rounded(x, unit) for x in pair) for pair in (mean, sd))
-        interval = " to ".join(rounded(x, unit) for x in ends[:2, place, place])
-        if changes.is_indicator[column]:
-            before = rounded(mean[0], error or unit / 10)
-            means, sds, interval = f"{before} → {with_error(mean[1], error)}", "", "a probability"
-        shift = f"{(mean[1] - mean[0]) / sd[0]:+.2f}"
-        rows.append(
-            [changes.moves[move].title, changes.labels[column], means, shift, sds, interval]
-        )
-    if rows and report.problem.counts_from_one:
+def _finite_changes(findings: Findings) -> Iterator[str | Table]:
+    changes, sampling = findings.changes, findings.sampling
+    largest = list(zip(*changes.largest(_ROWS), strict=True))
+    if largest and sampling and sampling.counts_from_one:
         yield "Indices count from 0 here, so x[0] is the first entry: x[1] in the draws' own names."
-    if rows:
-        tried = len(changes.moves) - 1
+    if largest:
         yield (
-            f"The largest effects of {tried} finite prior changes, on the quantity whose mean or "
-            "sd each moves most:"
+            f"The largest effects of {len(changes.changes) - 1} finite prior changes, on the "
+            "quantity whose mean or sd each moves most:"
         )
+        rows = [
+            [changes.changes[row].title, changes.labels[column], *_effect(changes, row, column)]
+            for row, column in largest
+        ]
         yield Table(["change", "quantity", "mean", "in sds", "sd", "new 95% interval"], rows)
-    for status in dict.fromkeys(changes.status.ravel().tolist()):
-        hit = changes.status == status
-        if status == NO_MEAN:
-            heavy = [changes.labels[i] for i in np.flatnonzero(hit.any(axis=0))]
-            yield f"No mean is given for {listing(heavy)}: the posterior's tails are too heavy."
-        elif status != OK:
-            titles = [
-                move.title
-                + (
-                    ""
-                    if row.all()
-                    else f" (for {listing([changes.labels[i] for i in np.flatnonzero(row)], 1)})"
-                )
-                for move, row in zip(changes.moves, hit, strict=True)
-                if row.any()
-            ]
-            can_refit = (
-                report.problem.sample is not None and report.problem.sample.refit is not None
-            )
-            remedy = " These may matter most" + (
-                "; max_refits fills them in." if can_refit else "."
-            )
-            yield f"No number, {status}: {listing(titles, 3)}.{remedy}"
+    for column in np.flatnonzero(changes.is_indicator)[:_MOST_INDICATORS]:
+        mean, error = changes.estimates["mean"][0, column], changes.errors["mean"][0, column]
+        if limit := bound_on(mean, error):
+            value = "true" if mean > 0.5 else "false"
+            yield f"{changes.labels[column]} is {value} in every draw: its probability is {limit}."
+    if (is_heavy := changes.status == NO_MEAN).any():
+        heavy = listing([changes.labels[i] for i in np.flatnonzero(is_heavy.any(axis=0))])
+        when = "" if is_heavy[0].any() else " under some changes"
+        yield (
+            f"No mean is given for {heavy}{when}: the posterior's tails are too heavy. The median "
+            "is followed, in units of the sd of a Normal whose middle is as wide."
+        )
+    yield from _unanswered(findings)
 
 
-def _local(report: Tables) -> Iterator[str | Table]:
-    posterior = report.posterior
+def _effect(changes: Changes, row: int, column: int) -> list[str]:
+    """The cells for the mean, its shift, the sd and the interval."""
+    if changes.status[row, column] not in (OK, NO_MEAN):
+        size = f"≈ {changes.first_order[row, column]:+.1f}"
+        return ["no estimate", size, "", "first-order size only"]
+    found = {name: values[[0, row], column] for name, values in changes.estimates.items()}
+    shift, scale = f"{changes.shift[row, column]:+.2f}", changes.unit[row, column] / 2
+    if changes.is_indicator[column]:
+        (before, after), errors = found["mean"], changes.errors["mean"][[0, row], column]
+        start = bound_on(before, errors[0]) or rounded(before, errors[1] or scale / 10)
+        end = bound_on(after, errors[1]) or with_error(after, errors[1])
+        return [f"{start} → {end}", shift, "", "a probability"]
+
+    def moved(name: str) -> str:
+        return " → ".join(rounded(value, scale) for value in found[name])
+
+    interval = " to ".join(rounded(found[end][1], scale) for end in ("lower", "upper"))
+    if not changes.has_moments[row, column]:
+        return [f"median {moved('median')}", shift, "", interval]
+    return [moved("mean"), shift, moved("sd"), interval]
+
+
+def _unanswered(findings: Findings) -> Iterator[str]:
+    changes, sampling = findings.changes, findings.sampling
+    for status in (NEEDS_REFIT, NOT_CONVERGED):
+        is_hit = changes.status == status
+        sizes = np.nan_to_num(np.abs(changes.first_order)).max(axis=1, initial=0)
+        titles = []
+        for row in sorted(np.flatnonzero(is_hit.any(axis=1)), key=lambda row: -sizes[row]):
+            some = listing([changes.labels[i] for i in np.flatnonzero(is_hit[row])], 1)
+            titles.append(changes.changes[row].title + ("" if is_hit[row].all() else f" (for {some})"))
+        if not titles:
+            continue
+        if sampling is None:
+            remedy = "These may matter most."
+        elif sampling.can_sample:
+            remedy = "A first-order size can be far off; a higher max_refits may answer them."
+        else:
+            remedy = "A first-order size can be far off; the model with its data would answer them."
+        yield f"No number, {status}: {listing(titles, 3)}. {remedy}"
+
+
+def _local(findings: Findings) -> Iterator[str | Table]:
+    posterior = findings.posterior
     if posterior is None:
         yield "There is nothing to perturb locally: no constant has Fisher information."
         return
     yield _ratio("Posterior", "λ**", posterior)
-    if report.predictive is not None:
-        target = f" This is for {report.predictive.target}." if report.predictive.target else ""
-        yield _ratio("Predictive", "λ*", report.predictive) + target
-    summary = report._summary
+    if findings.predictive is not None:
+        target = f" This is for {findings.predictive.target}." if findings.predictive.target else ""
+        yield _ratio("Predictive", "λ*", findings.predictive) + target
+    summary = findings.by_label
     order = np.argsort(-summary["share"], kind="stable")
     rows = [
-        [report.labels[i], f"{summary['share'][i]:.0%}", f"{summary['direction'][i]:+.3g}"]
+        [findings.labels[i], f"{summary['share'][i]:.0%}", f"{summary['direction'][i]:+.3g}"]
         + [with_error(summary["ratio"][i], summary["mcse"][i])]
         for i in order[:_ROWS]
     ]
     yield Table(["driver", "share of worst direction", "its step", "own ratio"], rows)
-    if (lost := len(report.labels) - len(posterior.eigenvalues)) > 0:
+    if (lost := len(findings.labels) - len(posterior.eigenvalues)) > 0:
         yield (
             f"The hyperparameters are redundant: {lost} combination(s) leave the prior as it is, "
             "and are left out."
         )
-    yield from _diagnoses(report, order)
+    yield from _diagnoses(findings, order)
 
 
 def _ratio(subject: str, symbol: str, influence: Influence) -> str:
     error, (lower, upper) = influence.mcse, influence.interval
-    coin = influence.calibrate(0.6)
+    coin = float(influence.calibrate(0.6))
     how = (
         f"95%: {rounded(lower, error)} to {rounded(upper, error)}"
         if error
@@ -163,29 +171,23 @@ def _ratio(subject: str, symbol: str, influence: Influence) -> str:
     )
 
 
-def _diagnoses(report: Tables, order: np.ndarray) -> Iterator[str]:
-    problem, summary = report.problem, report._summary
-    owners = {
-        label: name for name, member in problem.layout.members.items() for label in member.labels
-    }
+def _diagnoses(findings: Findings, order: np.ndarray) -> Iterator[str]:
+    if (diagnoses := findings.by_label.get("diagnosis")) is None:
+        return
     told: set[str] = set()
-    for kind, sentence in _DIAGNOSES.items() if "diagnosis" in summary else ():
-        labels = [report.labels[i] for i in order if summary["diagnosis"][i] == kind]
-        sites = [
-            s
-            for s in dict.fromkeys(s for x in labels for s in problem.sites[owners[x]])
-            if s not in told
-        ]
+    for kind, sentence in _DIAGNOSES.items():
+        labels = [findings.labels[i] for i in order if diagnoses[i] == kind]
+        sites = dict.fromkeys(site for label in labels for site in findings.sites[label])
+        if untold := [site for site in sites if site not in told]:
+            yield sentence.format(listing(untold))
         told |= set(sites)
-        if sites:
-            yield sentence.format(listing(sites))
 
 
-def _bounds(report: Tables) -> Iterator[str]:
-    found = report._pressures
+def _bounds(findings: Findings) -> Iterator[str]:
+    found = findings.pressures
     pressed = sorted((n for n in found if found[n].pressed), key=lambda n: -found[n].pressure)
     for name in pressed[:3]:
-        site, (place, pressure, error, _) = report.problem.bounds[name].site, found[name]
+        site, place, pressure, error, _ = found[name]
         natural = f" That is harmless if {site} cannot pass 0." if place == 0 else ""
         yield (
             f"The posterior presses on the bound {name} = {place:.4g}: the mean of {site} moves "
@@ -197,28 +199,21 @@ def _bounds(report: Tables) -> Iterator[str]:
         yield f"The posterior stays clear of {listing(free)}."
 
 
-def _left_out(report: Tables) -> Iterator[str]:
-    by_kind: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for name, text in report.skipped.items():
-        kind, _, reason = text.partition(": ")
-        is_covered = kind == "model structure" and name.rpartition(".")[0] in report.skipped
-        if (
-            name not in report.problem.bounds
-            and not is_covered
-            and "it is the latent" not in reason
-        ):
-            by_kind[kind][reason].append(name)
-    unassessed = list(by_kind.pop("not assessed", {}).items())
+def _left_out(findings: Findings) -> Iterator[str]:
+    by_kind: dict[Omitted, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, omission in findings.omissions.items():
+        is_structure = omission.kind is Omitted.STRUCTURE
+        is_covered = is_structure and name.rpartition(".")[0] in findings.omissions
+        if not (name in findings.pressures or is_covered or omission.is_obvious):
+            by_kind[omission.kind][omission.reason].append(name)
+    unassessed = list(by_kind.pop(Omitted.NOT_ASSESSED, {}).items())
     for reason, names in unassessed[:3]:
         yield f"Not assessed: {listing(names)} ({reason})."
     if rest := [name for _, names in unassessed[3:] for name in names]:
         yield f"Also not assessed: {listing(rest)}. See report.skipped."
-    kinds = [
-        (
-            f"{kind.capitalize()}: "
-            f"{listing([name for names in reasons.values() for name in names], 6)}."
-        )
-        for kind, reasons in by_kind.items()
-    ]
+    kinds = []
+    for kind, reasons in by_kind.items():
+        names = [name for each in reasons.values() for name in each]
+        kinds.append(f"{kind.value.capitalize()}: {listing(names, 6)}.")
     if kinds:
         yield " ".join(kinds) + " The reasons are in report.skipped."

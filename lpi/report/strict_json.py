@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lpi.analysis.local import Influence
+from lpi.posterior.local import Influence
 from lpi.report.tables import Tables
 
 FORMAT_VERSION = 1

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lpi.runtime.compiling import Tiered, equations, largest_output, shapes_of, work_of
+from lpi.runtime.compiling import Tiered, shapes_of
+from lpi.runtime.jaxprs import equations, largest_output, work_of
 from lpi.runtime.precision import float64
 from lpi.runtime.threads import THREADS, in_threads
 
@@ -74,7 +75,7 @@ class Mapped:
         """Each chunk's place and results, for callers that reduce as they go."""
         count, spread = row_count(rows), _sweeping.get() and jax.device_count() > 1
         size, tiers, threads, work = self._plan(rows, shared, spread)
-        kernel = tiers.for_work(np.inf if _sweeping.get() else work * size * -(-count // size))
+        kernel = tiers.for_work(work * size * -(-count // size), will_grow=_sweeping.get())
         with float64():
             shared = _place(shared, PartitionSpec(), spread)
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from lpi.runtime.jaxprs import work_of
 from lpi.runtime.precision import float64
 
 # JAX 0.10 compiles small CPU programs twice as fast without these. Later ones drop the option.
@@ -17,7 +18,6 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_s
 
 # Optimising an operation takes about as long as it saves on this many numbers.
 _WORTH_OPTIMISING = 100_000
-_TRIPS_OF_A_WHILE_LOOP = 20
 
 
 def jit(function: Callable[..., Any], optimise: bool = True, **options: Any) -> Any:
@@ -34,7 +34,10 @@ class Tiered:
         self._tier = cache(partial(jit, function, **options))  # late, since it starts the backend
         self._work = 0.0
 
-    def for_work(self, work: float) -> Any:
+    def for_work(self, work: float, will_grow: bool = False) -> Any:
+        """`will_grow` optimises from the start, unless the quick program is already at hand."""
+        if will_grow and not self._work:
+            work = np.inf
         self._work += work
         return self._tier(self._work >= _WORTH_OPTIMISING)
 
@@ -56,22 +59,3 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 def shapes_of(tree: Any) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(tree)
     return structure, *map(np.shape, leaves)
-
-
-def equations(jaxpr: Any, trips: int = 1) -> Iterator[tuple[Any, int]]:
-    """Every equation at any depth, and about how many times it runs."""
-    for equation in jaxpr.eqns:
-        yield equation, trips
-        loops = {"while": _TRIPS_OF_A_WHILE_LOOP, "scan": equation.params.get("length")}
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner, trips * loops.get(equation.primitive.name, 1))  # type: ignore[operator]
-
-
-def largest_output(equation: Any) -> int:
-    return max((math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars), default=1)
-
-
-def work_of(jaxpr: Any) -> float:
-    """The numbers that an average operation computes in one call."""
-    sizes = [trips * largest_output(equation) for equation, trips in equations(jaxpr)]
-    return sum(sizes) / max(len(sizes), 1)

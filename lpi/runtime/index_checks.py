@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from lpi.runtime.compiling import compiled, equations
+from lpi.runtime.compiling import compiled
+from lpi.runtime.jaxprs import equations
 from lpi.runtime.precision import float64
 
 

@@ -1,4 +1,4 @@
-"""Where lpi steps into NumPyro and JAX. No other module alters them or imports a private name.
+"""Where lpi steps into NumPyro and JAX: the only module that alters them or opens an `MCMC`.
 
 Each library keeps some state for the whole process, which lpi needs to have its own way. So while
 any thread is `inside`, three switches stand in that state's place. A switch looks up its caller:
@@ -11,7 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax._src import dtypes
@@ -19,6 +20,7 @@ from numpyro import handlers, primitives
 from numpyro.contrib.control_flow import cond, scan
 from numpyro.distributions import Distribution
 from numpyro.distributions.distribution import COERCIONS
+from numpyro.infer import MCMC, NUTS
 from numpyro.primitives import Messenger
 
 Message = dict[str, Any]
@@ -160,3 +162,31 @@ def _put(stack: Any, convert: Callable[[Any], Any]) -> None:
     dtypes.canonicalize_value = convert
     for namespace in _HOLDERS_OF_THE_STACK:
         namespace["_PYRO_STACK"] = stack
+
+
+class Insides(NamedTuple):
+    """What an `MCMC` keeps in private attributes."""
+
+    states: Any  # None before a run, and replaced by each
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    settings: dict[str, Any]  # those of NUTS that a refit should keep
+    params: dict[str, Any]  # the value at which each `numpyro.param` was frozen
+
+
+def insides(mcmc: MCMC) -> Insides:
+    kernel = getattr(mcmc.sampler, "inner_kernel", mcmc.sampler)
+    names = ("target_accept_prob", "dense_mass", "max_tree_depth", "forward_mode_differentiation")
+    settings = {name: getattr(kernel, f"_{name}") for name in names if type(kernel) is NUTS}
+    potential = getattr(kernel, "_potential_fn_gen", None) or getattr(kernel, "_potential_fn", None)
+    return Insides(mcmc._states, mcmc._args, mcmc._kwargs, settings, _frozen_params(potential))
+
+
+def _frozen_params(potential: Any) -> dict[str, Any]:
+    """A kernel's potential wraps the model in a `substitute` that holds them."""
+    while isinstance(potential, partial | Messenger):
+        if isinstance(potential, handlers.substitute) and potential.data:
+            return dict(potential.data)
+        is_handler = isinstance(potential, Messenger)
+        potential = potential.fn if is_handler else next(iter(potential.args), None)
+    return {}

@@ -21,10 +21,16 @@ def in_threads(
     if min(threads, len(items)) <= 1:
         yield from map(function, items)
         return
+    settings = np.geterr()
+
+    def call(item: Any) -> Any:
+        with np.errstate(**settings):
+            return function(item)
+
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Any] = deque()
         for item in items:
-            waiting.append(pool.submit(function, item))
+            waiting.append(pool.submit(call, item))
             if len(waiting) > threads:
                 yield waiting.popleft().result()
         while waiting:
@@ -35,11 +41,6 @@ def by_blocks(function: Callable[[slice], Any], shape: tuple[int, ...], axis: in
     """NumPy work on cache-sized blocks along one axis of an array, joined along that axis."""
     length = max(shape[axis], 1)
     width = max(16 if axis else 1, _CACHED_NUMBERS * length // max(1, math.prod(shape)))
-    settings = np.geterr()
-
-    def run(start: int) -> Any:
-        with np.errstate(**settings):
-            return function(slice(start, start + width))
-
-    parts = list(in_threads(run, range(0, length, width)))
+    blocks = [slice(start, start + width) for start in range(0, length, width)]
+    parts = list(in_threads(function, blocks))
     return jax.tree.map(lambda *each: np.concatenate(each, axis=axis), *parts)

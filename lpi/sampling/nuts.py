@@ -1,47 +1,101 @@
-"""Run the chains of a sampler as one compiled program, with a chain on each core."""
+"""Run NumPyro's NUTS as one compiled program, with a chain on each core."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_value
 
+from lpi.arrays import Array, PRNGKey, PyTree, Values
+from lpi.draws import Draws
+from lpi.runtime import patches
 from lpi.runtime.batching import take, threads_for
 from lpi.runtime.compiling import jit, shapes_of
 from lpi.runtime.precision import precision
 from lpi.runtime.threads import in_threads
 
+STEPS_PER_TICK = 50
 
-class Chains:
-    """`chain(point, key, start)` runs one. New values of its arguments compile nothing."""
+
+class Plan(NamedTuple):
+    chains: int
+    warmup: int
+    length: int
+    settings: Mapping[str, Any]  # arguments of `NUTS`
+    x64: bool = True
+    validate: bool = False  # whether NumPyro's checks stay as the user has them
+
+
+class Job(NamedTuple):
+    """A model with no arguments and values to start at, or else a potential and a start."""
+
+    start: PyTree
+    model: Callable[[], Any] | None = None
+    potential: Callable[[Array], Array] | None = None
+    finish: Callable[[PyTree], Values] = dict  # from the sampler's draws to named ones
+
+
+class Nuts:
+    """`job(point, start)` says what one chain samples. New values of those compile nothing."""
 
     def __init__(
-        self, chain: Callable[..., Any], count: int, x64: bool = True, validate: bool = False
+        self,
+        job: Callable[[Values, PyTree], Job],
+        plan: Plan,
+        tick: Callable[[], object] | None = None,
     ) -> None:
-        self.chain, self.count, self.x64, self.validate = chain, count, x64, validate
-        self._runs: dict[Any, tuple[Any, int]] = {}
+        self.job, self.plan, self.tick = job, plan, tick
+        self._programs: dict[object, tuple[jax.stages.Compiled, int]] = {}
 
-    def __call__(self, point: Any, key: Any, starts: Any) -> Any:
-        """`starts` and the results have a leading axis of chains."""
-        run, threads = self._compiled(point, key, 0, take(starts, 0))
+    def __call__(self, point: Values, key: PRNGKey, starts: PyTree) -> Draws:
+        """`starts` has a leading axis of chains."""
+        program, threads = self._compiled(point, key, 0, take(starts, 0))
 
-        def one(index: int) -> Any:
-            with jax.enable_x64(self.x64):
-                return jax.device_get(run(point, key, index, take(starts, index)))
+        def chain(index: int) -> PyTree:
+            with jax.enable_x64(self.plan.x64):
+                return jax.device_get(program(point, key, index, take(starts, index)))
 
-        return jax.tree.map(
-            lambda *each: np.stack(each), *in_threads(one, range(self.count), threads)
-        )
+        chains = in_threads(chain, range(self.plan.chains), threads)
+        values, divergences = jax.tree.map(lambda *each: np.stack(each), *chains)
+        return Draws(dict(values), divergences=int(divergences.sum()))
 
-    def _compiled(self, *example: Any) -> tuple[Any, int]:
-        """Ahead of the threads, in which tracing is not safe."""
-
-        def numbered(point: Any, key: Any, index: Any, start: Any) -> Any:
-            return self.chain(point, jax.random.split(key, self.count)[index], start)
-
-        with precision(self.x64, self.validate):
+    def _compiled(self, *example: PyTree) -> tuple[jax.stages.Compiled, int]:
+        with precision(self.plan.x64, self.plan.validate), patches.one_at_a_time:
             kinds = *shapes_of(example), *(jax.typeof(x).dtype for x in jax.tree.leaves(example))
-            if kinds not in self._runs:
-                traced = jit(numbered).trace(*example)
-                self._runs[kinds] = traced.lower().compile(), threads_for(traced.jaxpr.jaxpr)
-        return self._runs[kinds]
+            if kinds not in self._programs:
+                traced = jit(self._chain).trace(*example)
+                self._programs[kinds] = traced.lower().compile(), threads_for(traced.jaxpr.jaxpr)
+        return self._programs[kinds]
+
+    def _chain(self, point: Values, key: PRNGKey, index: Array, start: PyTree) -> PyTree:
+        job, plan = self.job(point, start), self.plan
+        if job.model is None:
+            kernel = _TickingNUTS(potential_fn=job.potential, **plan.settings)
+        else:
+            strategy = init_to_value(values=job.start)
+            kernel = _TickingNUTS(job.model, init_strategy=strategy, **plan.settings)
+        kernel.tick = self.tick
+        sampler, diverging = kernel, "diverging"
+        if any(value.dtype.kind != "f" for value in jax.tree.leaves(job.start)):
+            sampler, diverging = DiscreteHMCGibbs(kernel), "hmc_state.diverging"
+        mcmc = MCMC(sampler, num_warmup=plan.warmup, num_samples=plan.length, progress_bar=False)
+        mcmc.run(
+            jax.random.split(key, plan.chains)[index],
+            init_params=job.start if job.model is None else None,
+            extra_fields=(diverging,),
+        )
+        return job.finish(mcmc.get_samples()), jnp.sum(mcmc.get_extra_fields()[diverging])
+
+
+class _TickingNUTS(NUTS):
+    """NumPyro's own progress bar cannot run inside a compiled program."""
+
+    tick: Callable[[], object] | None
+
+    def sample(self, state: PyTree, *arguments: Any) -> PyTree:
+        if (tick := self.tick) is not None:
+            is_due = (state.i + 1) % STEPS_PER_TICK == 0
+            jax.lax.cond(is_due, lambda: jax.debug.callback(tick), lambda: None)
+        return super().sample(state, *arguments)

@@ -11,23 +11,30 @@ from lpi.arrays import Values
 from lpi.calibration import kl_to_probability, probability_to_kl
 from lpi.errors import InputError
 from lpi.families.family import Family
-from lpi.families.fisher import covariance
-from lpi.families.hyperparameters import plain
-from lpi.families.sample import Sample
+from lpi.families.fisher import Fisher, covariance
+from lpi.families.hyperparameters import Layout, plain
+from lpi.sampling.sample import Sample
 from lpi.numerics.eigen import dense
 from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import centre, mean_error
 from lpi.problem import Problem
 
 
+@dataclass(frozen=True)
 class Metric:
     """The prior's information, which measures how large a change of the prior is."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.layout, self.fisher = problem.layout, problem.prior.fisher
-        self.matrix = self.fisher.matrix
-        self.white = dense.whitening(self.matrix)
-        self.basis = self.white.basis[:, self.white.kept]
+    layout: Layout
+    fisher: Fisher
+    white: dense.Whitening
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return self.fisher.matrix
+
+    @cached_property
+    def basis(self) -> np.ndarray:
+        return np.asarray(self.white.basis)[:, self.white.kept]
 
 
 def metric_of(problem: Problem) -> Metric:
@@ -35,7 +42,10 @@ def metric_of(problem: Problem) -> Metric:
         raise InputError(
             "There is nothing to perturb locally: the prior's constants are all bounds."
         )
-    return problem.kernel("metric", lambda: Metric(problem))
+    fisher = problem.prior.fisher
+    return problem.shared(
+        "metric", lambda: Metric(problem.layout, fisher, dense.whitening(fisher.matrix))
+    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,14 @@ class Influence:
         fisher: the Fisher information. `method` says how it was obtained.
         pointwise: for a predictive from draws, λ* of each observation. See also `pointwise_mcse`.
         target: for a predictive, what is predicted.
+
+    >>> import lpi, numpyro.distributions as dist
+    >>> problem = lpi.Problem(
+    ...     lambda m: dist.Normal(m, 1), lambda m: dist.Normal(m / 4, 0.5), hyper={"m": 0}
+    ... )
+    >>> found = lpi.influence(problem).posterior
+    >>> print(f"{found.ratio:.2f} {found.calibrate(0.6):.3f}")
+    0.25 0.550
     """
 
     ratio: float
@@ -80,8 +98,18 @@ class Influence:
         """Each label's share of the worst direction. They sum to 1 and have no units."""
         return dense.own_shares(self.vector, self.metric.matrix, self.metric.white)
 
-    def calibrate(self, q: ArrayLike) -> Any:
-        """The paper's c(q): a prior change like a coin's from 0.5 to q acts like 0.5 to c(q)."""
+    def calibrate(self, q: ArrayLike) -> np.ndarray | np.float64:
+        """The paper's c(q): a prior change like a coin's from 0.5 to q acts like 0.5 to c(q).
+
+        Args:
+            q: a probability, or an array of them.
+
+        Returns:
+            c(q), in the shape of `q`.
+
+        Raises:
+            InputError: if `q` is not between 0 and 1.
+        """
         return kl_to_probability(self.ratio * probability_to_kl(q))
 
 
@@ -98,7 +126,7 @@ def of_matrix(matrix: np.ndarray, method: str, metric: Metric, role: str) -> Inf
     error = ratio * metric.fisher.error_along(vector)
     interval = (max(ratio - 1.96 * error, 0.0), ratio + 1.96 * error)
     values = values[: metric.basis.shape[1]]
-    return Influence(ratio, error, interval, values, matrix, method, vector, 0 * vector, metric)
+    return Influence(ratio, error, interval, values, matrix.copy(), method, vector, 0 * vector, metric)
 
 
 def of_scores(scores: np.ndarray, metric: Metric, role: str) -> Influence:

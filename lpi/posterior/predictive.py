@@ -4,23 +4,25 @@ That inner mean comes from weighting the draws by the density of ỹ. Its own no
 covariance, so only products of estimates from different blocks of draws are used.
 """
 
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
-from lpi.analysis.local import Influence, Metric, of_matrix
-from lpi.arrays import Values
+from lpi.posterior.local import Influence, Metric, of_matrix
+from lpi.arrays import Array, DrawArrays, PRNGKey, PyTree, Values
 from lpi.distributions.repair import bounded_log_prob
 from lpi.distributions.structure import is_built_in
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Layout
-from lpi.families.sample import Draws
+from numpyro.distributions import Distribution
 from lpi.numerics.mcse import batch_slices
-from lpi.problem import Predictand
+from lpi.problem.parts import Predictand
 from lpi.runtime import batching
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.compiling import compiled
@@ -40,13 +42,13 @@ _PAIRS = _KEPT[:, :, None] * _KEPT[:, None, :] * (1 - np.eye(BLOCKS))
 class Estimate(NamedTuple):
     """For each weighting of the draws."""
 
-    matrices: Any  # (weighting, 1 + block, k, k): from all blocks, then leaving out each
-    noise: Any  # the variance of the trace that comes from the choice of ỹ
-    kl: Any  # from the first weighting's predictive
+    matrices: Array  # (weighting, 1 + block, k, k): from all blocks, then leaving out each
+    noise: Array  # the variance of the trace that comes from the choice of ỹ
+    kl: Array  # from the first weighting's predictive
 
 
 class Prediction:
-    def __init__(self, predictand: Predictand, draws: Draws, layout: Layout, key: Any) -> None:
+    def __init__(self, predictand: Predictand, draws: DrawArrays, layout: Layout, key: PRNGKey) -> None:
         if layout.size > MOST_HYPERPARAMETERS:
             raise InputError(
                 f"Predictive influence takes at most {MOST_HYPERPARAMETERS} hyperparameters, not "
@@ -55,21 +57,27 @@ class Prediction:
         self.predictand, self.layout = predictand, layout
         self.count = row_count(draws) // BLOCKS * BLOCKS
         self.rows = len(predictand.kept)
-        first, self._keys = compiled(
+        self._key, self._keys = compiled(
             lambda key: (jax.random.fold_in(key, 0), jax.random.split(key, self.rows + 1)[1:])
         )(key)
-        self.draws = predictand.complete(take(draws, slice(self.count)), first)
+        self.draws = predictand.complete(take(draws, slice(self.count)), self._key)
         self.outcomes = int(np.clip(_DENSITY_BUDGET / (self.rows * self.count), 16, 256))
         self.candidates = int(np.clip(2e5 / self.rows, 16 * self.outcomes, 2**16))
         self._parameters = Mapped(lambda row, which: predictand.parameters(row[1], which), 256)
         self._observation = Mapped(self._one_observation, min(self.rows, 8))
         self._new_groups = Mapped(self._new_group_terms)
 
+    def on(self, draws: DrawArrays) -> "Prediction":
+        """For as many other draws, with nothing compiled again."""
+        other = copy.copy(self)
+        other.draws = self.predictand.complete(take(draws, slice(self.count)), self._key)
+        return other
+
     def influence(self, scores: np.ndarray, metric: Metric, ceiling: float) -> Influence:
         """At the base. `ceiling` is λ**, which λ* cannot pass."""
         weights, scores = self.extend({}, np.ones(self.count), scores)
         pointwise, errors = np.full((2, int(np.prod(self.predictand.shape))), np.nan)
-        total = Estimate(0.0, 0.0, 0.0)
+        total = Estimate(*np.zeros(3))
         for which, each in self._each(weights[None], (scores @ metric.basis)[None]):
             pointwise[which], errors[which] = _jackknife(each.matrices[:, 0], each.noise[:, 0])
             total = Estimate(*(a + b[:, 0].sum(axis=0) for a, b in zip(total, each, strict=True)))
@@ -115,8 +123,8 @@ class Prediction:
             weights, scores = weights * np.exp(log_ratio - log_ratio.max()), scores + extra
         return weights / weights.sum(), scores
 
-    def _new_group_terms(self, draw: Values, point: Values) -> tuple[Any, Any]:
-        def log_prior(step: Any) -> Any:
+    def _new_group_terms(self, draw: Values, point: Values) -> tuple[Array, Array]:
+        def log_prior(step: Array) -> Array:
             return self.predictand.new_log_prior(
                 self.layout.shift(self.layout.values | point, step), draw
             )
@@ -124,7 +132,7 @@ class Prediction:
         value, score = jax.value_and_grad(log_prior)(jnp.zeros(self.layout.size))
         return value - self.predictand.new_log_prior({}, draw), score
 
-    def _each(self, weights: np.ndarray, scores: np.ndarray) -> Any:
+    def _each(self, weights: np.ndarray, scores: np.ndarray) -> Iterator[tuple[np.ndarray, Estimate]]:
         """Chunks of observations' estimates. Parameters are held for many observations at once."""
         weights = weights.reshape(len(weights), BLOCKS, -1, 1)
         scores = np.where(weights > 0, scores.reshape(*weights.shape[:3], -1), 0)
@@ -147,12 +155,12 @@ class Prediction:
             del own
 
     def _one_observation(
-        self, row: tuple[Any, list[Any]], shared: list[Any], features: Any
+        self, row: tuple[Array, list[Array]], shared: list[Array], features: Array
     ) -> Estimate:
         key, own = row
         parameters = (jnp.zeros(self.count), own, shared)
 
-        def member(one: Any) -> Any:
+        def member(one: PyTree) -> Distribution:
             return self.predictand.distribution(*one[1:])
 
         outcomes, shares, noise_factor = self._outcomes(member, parameters, key)
@@ -182,7 +190,7 @@ class Prediction:
         )
         return Estimate(matrices, noise, _divergence(chance, mass, features[..., 0].sum(axis=-1)))
 
-    def _outcomes(self, member: Any, parameters: Any, key: Any) -> tuple[Any, Any, Any]:
+    def _outcomes(self, member: Callable[[PyTree], Distribution], parameters: PyTree, key: PRNGKey) -> tuple[Array, Array | float, Array | float]:
         """Values of ỹ, the share of the predictive that each stands for, and how noisy that is."""
         example = member(take(parameters, 0))
         support = example.support
@@ -214,7 +222,7 @@ class Prediction:
         return values, np.diff(edges) / self.candidates, noise
 
 
-def _divergence(chance: Any, mass: Any, block_weights: Any) -> Any:
+def _divergence(chance: Array, mass: Array, block_weights: Array) -> Array:
     """KL of each predictive from the first, less the part that is the noise of their ratio."""
     base = jnp.maximum(chance[0], 1e-300)
     plain = jnp.sum(jax.scipy.special.xlogy(chance, chance / base), axis=-1)
@@ -223,7 +231,7 @@ def _divergence(chance: Any, mass: Any, block_weights: Any) -> Any:
     return plain - jnp.sum(chance * variance, axis=-1) / 2
 
 
-def _jackknife(matrices: Any, noise: Any) -> tuple[Any, Any]:
+def _jackknife(matrices: Array, noise: Array | float) -> tuple[np.ndarray, np.ndarray]:
     """The top eigenvalue without its bias, and its error. Axis -3 is as in `Estimate`."""
     tops = np.linalg.eigvalsh(matrices)[..., -1]
     whole, rest = tops[..., 0], tops[..., 1:]

@@ -1,0 +1,115 @@
+"""A model's whole posterior density, in unconstrained coordinates and at any of its constants."""
+
+import math
+from collections.abc import Collection
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+from numpyro.distributions.transforms import Transform
+
+from lpi.arrays import Array, Values
+from lpi.draws import Draws
+from lpi.models.discovery import Discovery
+from lpi.models.program import Key
+from lpi.models.sites import log_prior
+from lpi.runtime.batching import take
+from lpi.runtime.precision import inspect_traced, widen
+from lpi.sampling.target import Joint, Target
+
+
+def target_of(found: Discovery, base: Values, draws: Draws) -> Target | None:
+    """None where the draws lack a latent, or where some latent has no such coordinates."""
+    program = found.program
+    sampled = program.as_sampled if set(program.as_sampled.latents) <= set(draws.values) else program
+    latents, sites = sampled.latents, sampled.sites
+    if not set(latents) <= set(draws.values) or any(site.subsampled for site in sites.values()):
+        return None
+    for index, name in enumerate(latents):
+        later = list(latents)[index:]
+        if set(sampled.needs([(name, part) for part in sites[name].support_parts])) & set(later):
+            return None  # inside `scan`, a support can depend on the site's own earlier entries
+    example = take(draws.flat, 0)
+    discrete = {name: example[name] for name, x in latents.items() if x.dtype.kind != "f"}
+    try:
+        density = _Density(found, sampled is program, base, example, set(draws.values))
+        return Target(density.joint, base | discrete) if density.shapes else None
+    except NotImplementedError:  # no bijection to its support, or no derivative
+        return None
+
+
+class _Density:
+    """Under a `reparam` handler the coordinates are the sampler's, at the base's constants.
+
+    They are a fixed map to the model's own latents, so the ratio of priors still makes the change.
+    """
+
+    def __init__(
+        self,
+        found: Discovery,
+        is_centred: bool,
+        base: Values,
+        example: Values,
+        wanted: Collection[str],
+    ) -> None:
+        self.found, self.is_centred, self.base = found, is_centred, base
+        self.program = program = found.program if is_centred else found.program.as_sampled
+        self.varying = found.varying
+        self.continuous = [name for name, x in program.latents.items() if x.dtype.kind == "f"]
+        self.discrete = [name for name in program.latents if name not in self.continuous]
+        self.bounded = {bound.site for bound in found.bounds.values()} if is_centred else set()
+        derived = [name for name, site in program.sites.items() if site.kind == "deterministic"]
+        self.derived = [name for name in derived if name in wanted]
+        self.shapes: dict[str, tuple[int, ...]] = inspect_traced(
+            self._free_shapes, {name: example[name] for name in program.latents}
+        )
+
+    @property
+    def joint(self) -> Joint:
+        owners = [name for name, shape in self.shapes.items() for _ in range(math.prod(shape))]
+        functions = self._log_density, self._constrain, self._unconstrain
+        return Joint(*functions, self.continuous, owners, self.discrete)
+
+    def _transform(self, name: str, point: Values, latents: Values) -> Transform:
+        if name in self.bounded:
+            return biject_to(self.found.sites[name].distribution(point, latents).support)
+        return biject_to(self.program.support(name, latents))
+
+    def _free_shapes(self, draw: Values) -> dict[str, tuple[int, ...]]:
+        return {
+            name: self._transform(name, {}, draw).inverse_shape(draw[name].shape)
+            for name in self.continuous
+        }
+
+    def _latents(self, z: Array, point: Values) -> tuple[Values, Array]:
+        latents, log_jacobian = {name: point[name] for name in self.discrete}, jnp.zeros(())
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        for (name, shape), piece in zip(self.shapes.items(), jnp.split(z, ends[:-1]), strict=True):
+            transform, free = self._transform(name, point, latents), piece.reshape(shape)
+            latents[name] = transform(free)
+            log_jacobian += jnp.sum(transform.log_abs_det_jacobian(free, latents[name]))
+        return latents, log_jacobian
+
+    def _values(self, names: Collection[str], latents: Values) -> Values:
+        keys: list[Key] = [(name, "value") for name in names]
+        return dict(zip(names, self.program.evaluate(keys, latents), strict=True))
+
+    def _log_density(self, z: Array, point: Values) -> Array:
+        latents, total = self._latents(z, point)
+        sites = [name for name, site in self.program.sites.items() if site.kind != "deterministic"]
+        if self.is_centred:
+            rebuilt = {site.name for site in self.varying}
+            total += self.program.log_density([n for n in sites if n not in rebuilt], latents, point)
+            return total + sum(site.log_prob(point, latents) for site in self.varying)
+        total += self.program.log_density(sites, latents)
+        draw = latents | self._values([n for n in self.found.program.latents if n not in latents], latents)
+        return total + log_prior(self.varying, point, draw) - log_prior(self.varying, self.base, draw)
+
+    def _constrain(self, z: Array, point: Values) -> Values:
+        latents = self._latents(z, point)[0]
+        return latents | self._values(self.derived, latents)
+
+    def _unconstrain(self, draw: Values, point: Values) -> Array:
+        draw = {name: widen(value) for name, value in draw.items()}
+        free = [self._transform(name, point, draw).inv(draw[name]) for name in self.continuous]
+        return jnp.concatenate([jnp.ravel(piece) for piece in free])

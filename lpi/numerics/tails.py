@@ -1,0 +1,65 @@
+"""What the bulk of a quantity's draws says of the tails that they have not seen.
+
+A run that misses a long tail has too small an sd and too small an error. So each tail is continued
+from three quantiles as a shifted lognormal (Tukey's g distribution). Its `growth` is 0 for a
+Normal, σ for a LogNormal, about 1 for a Student-t of 2 degrees of freedom and 2 for a Cauchy.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+_GAP = 0.8
+_SCORES = 0.6 + _GAP * np.arange(3)
+# The lower tail, then the upper, each from the inside outward.
+LEVELS = ndtr(np.concatenate([-_SCORES, _SCORES]))
+OUTERMOST = ndtr(-_SCORES[-1])
+# Below this, the draws beyond the last that is seen add under a fifth to an sd's error.
+LIGHT = 0.25
+_EXTREMES = 10
+# Edges of the unseen stretch, in draws expected beyond. One run in twenty passes the last.
+_UNSEEN = np.geomspace(1, 1 / 20, 5)
+
+
+class Tails(NamedTuple):
+    """Each field has a last axis of two sides."""
+
+    end: np.ndarray  # the outermost quantile
+    last_gap: np.ndarray  # from the one before it
+    growth: np.ndarray
+
+    @classmethod
+    def of(cls, quantiles: np.ndarray, most_growth: np.ndarray) -> "Tails":
+        """From the quantiles at `LEVELS`, along the last axis."""
+        inner, middle, end = np.moveaxis(quantiles.reshape(*quantiles.shape[:-1], 2, 3), -1, 0)
+        with np.errstate(all="ignore"):
+            growth = np.nan_to_num(np.log((end - middle) / (middle - inner)) / _GAP)
+        return cls(end, end - middle, np.clip(growth, -3, most_growth))
+
+    def unseen(self, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Values beyond the last of `size` draws, and their probabilities, along a new axis."""
+        edges = _UNSEEN / size[..., None]
+        scores = -ndtri(np.sqrt(edges[..., 1:] * edges[..., :-1]))
+        growth = np.where(self.growth == 0, 1e-9, self.growth)[..., None]
+        gaps = np.expm1(growth * (scores - _SCORES[-1])) / -np.expm1(-growth * _GAP)
+        return self.end[..., None] + self.last_gap[..., None] * gaps, -np.diff(edges)
+
+    def hides(self, power: int, size: np.ndarray) -> np.ndarray:
+        """Whether most of this moment lies beyond the last of `size` draws, on either side."""
+        return np.any(power * self.growth > -ndtri(1 / size), axis=-1)
+
+
+def most_growth(ascending: np.ndarray) -> np.ndarray:
+    """For sorted rows: a limit on each side's growth, from Hill's index of the ten last draws.
+
+    A slab beside a spike, or a second mode, makes the bulk look heavy-tailed though the draws then
+    stop short. The index is about growth / 3, and under half its true value in one run of thirty.
+    """
+    count = min(_EXTREMES, ascending.shape[1] // 4)
+    median = ascending[:, ascending.shape[1] // 2, None, None]
+    ends = np.stack([ascending[:, : count + 1], ascending[:, : -count - 2 : -1]], axis=1)
+    distances = np.abs(ends - median)
+    with np.errstate(all="ignore"):
+        hill = np.log(distances[..., :-1] / distances[..., -1:]).mean(axis=-1)
+    return 6 * np.nan_to_num(hill, nan=0.0, posinf=0.0)
