@@ -1,7 +1,5 @@
 """McCulloch's calibration: a KL divergence read as the bias of a coin."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,12 +8,12 @@ from lpi.errors import InputError
 __all__ = ["kl_to_normal_shift", "kl_to_probability", "probability_to_kl"]
 
 
-def kl_to_probability(k: ArrayLike) -> Any:
+def kl_to_probability(k: ArrayLike) -> np.ndarray:
     """The q >= 1/2 for which a q-coin lies at KL divergence `k` from a fair coin."""
     return (1 + np.sqrt(-np.expm1(-2 * _divergence(k)))) / 2
 
 
-def probability_to_kl(q: ArrayLike) -> Any:
+def probability_to_kl(q: ArrayLike) -> np.ndarray:
     """KL(fair coin ‖ coin that shows heads with probability `q`)."""
     q = np.asarray(q, dtype=np.float64)
     if np.any((q < 0) | (q > 1)):
@@ -26,7 +24,7 @@ def probability_to_kl(q: ArrayLike) -> Any:
     return np.abs(np.where(np.abs(q - 0.5) < 0.25, near_fair, near_certain)) / 2
 
 
-def kl_to_normal_shift(k: ArrayLike) -> Any:
+def kl_to_normal_shift(k: ArrayLike) -> np.ndarray:
     """The shift of a standard Normal that lies at KL divergence `k` from it."""
     return np.sqrt(2 * _divergence(k))
 

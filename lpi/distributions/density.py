@@ -3,12 +3,13 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
+from lpi.arrays import Array, PRNGKey
 from lpi.errors import InputError
 
 
@@ -27,10 +28,10 @@ class Density(Distribution):
 
     def __init__(
         self,
-        log_density: Callable[[Any], Any],
+        log_density: Callable[..., ArrayLike],
         support: constraints.Constraint = constraints.real,
         shape: int | tuple[int, ...] = (),
-        sample: Callable[..., Any] | None = None,
+        sample: Callable[..., Array] | None = None,
     ) -> None:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         if not callable(log_density):
@@ -47,7 +48,7 @@ class Density(Distribution):
         self._support = constraints.independent(support, extra) if extra else support
         super().__init__((), shape)
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: Array | float) -> jax.Array:
         leading = jnp.shape(value)[: jnp.ndim(value) - self.event_dim]
         if leading:
             flat = jnp.reshape(value, (-1, *self.event_shape))
@@ -60,7 +61,7 @@ class Density(Distribution):
             )
         return result.reshape(())
 
-    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         if self._sample is None:
             raise NotImplementedError("This Density was given no sampler.")
         count = math.prod(sample_shape)

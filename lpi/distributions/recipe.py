@@ -12,11 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints, transforms
+from numpyro.distributions import Distribution, constraints, transforms
+from numpyro.distributions.constraints import Constraint
+from numpyro.distributions.transforms import Transform
 
+from lpi.arrays import Array
 from lpi.distributions.structure import is_numpyro
 
-Builder = Callable[[Sequence[Any], Mapping[type, type]], Any]
+# Rebuilds one argument of a constructor, which may be anything.
+Builder = Callable[[Sequence[Array], Mapping[type, type]], Any]
 
 _STORED_AS = {"base_distribution": "base_dist", "transform": "_inv"}
 _SHORT_NAMES = {
@@ -50,7 +54,7 @@ class Slot:
 
     path: tuple[str, ...]
     owner: type
-    constraint: Any  # None where the argument is not a real-valued parameter
+    constraint: Constraint | None  # None where the argument is not a real-valued parameter
     trailing: int  # axes that belong to one element: a vector's, or a mixture's components
     inner_shape: tuple[int, ...]  # batch axes that `to_event` hid inside one element
 
@@ -58,7 +62,7 @@ class Slot:
     def name(self) -> str:
         return self.path[-1]
 
-    def own_shape(self, value: Any) -> tuple[int, ...]:
+    def own_shape(self, value: Array) -> tuple[int, ...]:
         """The shape of the part of `value` that belongs to one element."""
         return np.shape(value)[max(np.ndim(value) - self.trailing, 0) :]
 
@@ -69,11 +73,13 @@ class Recipe:
     unread: list[str]  # functions, and optional arguments that the class does not keep
     builder: Builder
 
-    def build(self, values: Sequence[Any], swap: Mapping[type, type] | None = None) -> Any:
+    def build(
+        self, values: Sequence[Array], swap: Mapping[type, type] | None = None
+    ) -> Distribution:
         return self.builder(values, swap or {})
 
 
-def describe(distribution: Any) -> tuple[Recipe, list[Any]]:
+def describe(distribution: Distribution) -> tuple[Recipe, list[Array]]:
     """The recipe, and the values of its slots."""
     reader = _Reader()
     builder = reader.construct(distribution, (), 0, ())
@@ -83,11 +89,15 @@ def describe(distribution: Any) -> tuple[Recipe, list[Any]]:
 class _Reader:
     def __init__(self) -> None:
         self.slots: list[Slot] = []
-        self.values: list[Any] = []
+        self.values: list[Array] = []
         self.unread: list[str] = []
 
     def construct(
-        self, thing: Any, path: tuple[str, ...], trailing: int, inner: tuple[int, ...]
+        self,
+        thing: Distribution | Transform,
+        path: tuple[str, ...],
+        trailing: int,
+        inner: tuple[int, ...],
     ) -> Builder:
         kind, found = self._arguments(thing, path)
         if kind is dist.Independent:
@@ -97,12 +107,13 @@ class _Reader:
             if inspect.isfunction(value) and not kind.__module__.startswith("lpi.priors"):
                 self.unread.append(".".join((*path, name)))
             constraint = _constraint(kind, thing, name, value)
-            extra = kind is dist.MixtureSameFamily and name == "component_distribution"
+            is_component = kind is dist.MixtureSameFamily and name == "component_distribution"
+            own_axes = trailing + _event_dim(constraint) + (1 if is_component else 0)
             place = (*path, _SHORT_NAMES.get(name, name))
-            slot = Slot(place, kind, constraint, trailing + extra + _event_dim(constraint), inner)
+            slot = Slot(place, kind, constraint, own_axes, inner)
             builders[name] = self._argument(value, slot)
 
-        def build(values: Sequence[Any], swap: Mapping[type, type]) -> Any:
+        def build(values: Sequence[Array], swap: Mapping[type, type]) -> Distribution:
             return swap.get(kind, kind)(**{n: b(values, swap) for n, b in builders.items()})
 
         return build
@@ -129,13 +140,15 @@ class _Reader:
         ]
         return lambda values, swap: jax.tree.unflatten(tree, [fill(values, swap) for fill in fills])
 
-    def _slot(self, value: Any, slot: Slot) -> Builder:
+    def _slot(self, value: Array, slot: Slot) -> Builder:
         position = len(self.slots)
         self.slots.append(slot)
         self.values.append(value)
         return lambda values, _: values[position]
 
-    def _arguments(self, thing: Any, path: tuple[str, ...]) -> tuple[type, dict[str, Any]]:
+    def _arguments(
+        self, thing: Distribution | Transform, path: tuple[str, ...]
+    ) -> tuple[type, dict[str, Any]]:
         """By the thing's own class or, failing that, by a parent with the same density."""
         failures = []
         for kind in type(thing).__mro__:
@@ -153,7 +166,9 @@ class _Reader:
         raise failures[0]
 
 
-def _read_arguments(kind: type, thing: Any) -> tuple[dict[str, Any], list[str]]:
+def _read_arguments(
+    kind: type, thing: Distribution | Transform
+) -> tuple[dict[str, Any], list[str]]:
     if kind.__init__ is object.__init__:  # type: ignore[misc]
         return {}, []
     found, unread = {}, []
@@ -178,17 +193,22 @@ def _read_arguments(kind: type, thing: Any) -> tuple[dict[str, Any], list[str]]:
     return found, unread
 
 
-def _unused_alternatives(kind: type, thing: Any, parameters: list[inspect.Parameter]) -> set[str]:
+def _unused_alternatives(
+    kind: type, thing: Distribution | Transform, parameters: list[inspect.Parameter]
+) -> set[str]:
     """Of arguments such as covariance, precision and Cholesky factor, the one given came first."""
     known = getattr(kind, "arg_constraints", {}) if is_numpyro(kind) else {}
     alternatives = {p.name for p in parameters if p.default is None and p.name in known}
     alternatives.discard("initial_value")
     stored = [*vars(thing).items(), *vars(getattr(thing, "base_dist", thing)).items()]
     given = [name for name, value in stored if name in alternatives and value is not None]
-    return alternatives - set(given[:1] or sorted(alternatives)[:1])
+    candidates = given or sorted(alternatives)
+    return alternatives - set(candidates[:1])
 
 
-def _constraint(kind: type, thing: Any, name: str, value: Any) -> Any:
+def _constraint(
+    kind: type, thing: Distribution | Transform, name: str, value: object
+) -> Constraint | None:
     """The constraint of a real-valued parameter; None for any other argument."""
     is_number = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     if not is_number or name in _LAYOUT or np.issubdtype(jax.numpy.result_type(value), np.bool_):
@@ -207,5 +227,5 @@ def _constraint(kind: type, thing: Any, name: str, value: Any) -> Any:
     return None if constraint.is_discrete else constraint
 
 
-def _event_dim(constraint: Any) -> int:
+def _event_dim(constraint: Constraint | None) -> int:
     return 0 if constraint is None or constraints.is_dependent(constraint) else constraint.event_dim

@@ -1,7 +1,7 @@
 """Log-densities whose derivatives are right where NumPyro's are NaN, missing or silently zero."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
 
+from lpi.arrays import Array, PRNGKey
 from lpi.distributions.counts import COUNT_REPAIRS
 from lpi.distributions.recipe import describe
 from lpi.distributions.structure import (
@@ -33,25 +35,27 @@ class Truncated(dist.Distribution):
     arg_constraints = dict.fromkeys(("low", "high"), constraints.dependent(event_dim=0))
     pytree_data_fields = ("base_dist", "low", "high")
 
-    def __init__(self, base_dist: Any, low: Any = -np.inf, high: Any = np.inf) -> None:
+    def __init__(
+        self, base_dist: Distribution, low: Array | float = -np.inf, high: Array | float = np.inf
+    ) -> None:
         self.base_dist, self.low, self.high = base_dist, low, high
         shapes = base_dist.batch_shape, jnp.shape(low), jnp.shape(high)
         super().__init__(jnp.broadcast_shapes(*shapes))
 
     @property
-    def support(self) -> Any:
+    def support(self) -> Constraint:
         return constraints.interval(self.low, self.high)
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: Array) -> jax.Array:
         return self.base_dist.log_prob(value) - self._log_mass(self.low, self.high)
 
-    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         """By bisection, since a Student-t's quantile function needs TensorFlow Probability."""
         shape = self.shape(sample_shape)
         target = jnp.log(jax.random.uniform(key, shape)) + self._log_mass(self.low, self.high)
         loc, scale = self.base_dist.loc, self.base_dist.scale
 
-        def halve(_: int, bracket: tuple[Any, Any]) -> tuple[Any, Any]:
+        def halve(_: int, bracket: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             middle = (bracket[0] + bracket[1]) / 2
             above = self._log_mass(self.low, loc + scale * jnp.sinh(middle)) > target
             return jnp.where(above, bracket[0], middle), jnp.where(above, middle, bracket[1])
@@ -60,19 +64,22 @@ class Truncated(dist.Distribution):
         start = tuple(jnp.broadcast_to(jnp.clip(end, -200, 200), shape) for end in ends)
         return loc + scale * jnp.sinh(jax.lax.fori_loop(0, 56, halve, start)[1])
 
-    def _log_mass(self, low: Any, high: Any) -> jax.Array:
+    def _log_mass(self, low: Array | float, high: Array | float) -> jax.Array:
         base = self.base_dist
         # Reflected into the lower tail, where the distribution function keeps its digits.
         flip = jnp.asarray(low - base.loc > base.loc - high)
-        levels = []
-        for end, sign in ((jnp.where(flip, high, low), -1), (jnp.where(flip, low, high), 1)):
+
+        def log_below(end: Array, if_infinite: float) -> jax.Array:
             finite = jnp.isfinite(end)
             z = jnp.where(flip, -1, 1) * (jnp.where(finite, end, base.loc) - base.loc) / base.scale
-            levels.append(jnp.where(finite, _log_cdf(base, z), -np.inf if sign < 0 else 0.0))
-        return levels[1] + jnp.log(-jnp.expm1(levels[0] - levels[1]))
+            return jnp.where(finite, _log_cdf(base, z), if_infinite)
+
+        start = log_below(jnp.where(flip, high, low), -np.inf)
+        stop = log_below(jnp.where(flip, low, high), 0.0)
+        return stop + jnp.log(-jnp.expm1(start - stop))
 
 
-def _log_cdf(base: Any, z: jax.Array) -> jax.Array:
+def _log_cdf(base: Distribution, z: jax.Array) -> jax.Array:
     if type(base) is dist.Normal:
         return special.log_ndtr(z)
     if type(base) is dist.StudentT:
@@ -91,7 +98,10 @@ def _student_cdf(df: jax.Array, z: jax.Array) -> jax.Array:
     return jnp.where(z < 0, tail, 1 - tail)
 
 
-def _student_cdf_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+def _student_cdf_jvp(
+    primals: tuple[jax.Array, jax.Array],
+    tangents: tuple[jax.Array | SymbolicZero, jax.Array | SymbolicZero],
+) -> tuple[jax.Array, jax.Array]:
     (df, z), (df_dot, z_dot) = primals, tangents
     value = _student_cdf(df, z)
     change = jnp.zeros_like(value)
@@ -112,12 +122,15 @@ class Mixture(dist.MixtureGeneral):
     """A component contributes nothing, and no NaN derivative, outside its own support."""
 
     def __init__(
-        self, mixing_distribution: Any, component_distributions: Any, support: Any = None
+        self,
+        mixing_distribution: Distribution,
+        component_distributions: Sequence[Distribution],
+        support: Constraint | None = None,
     ) -> None:
         support = component_distributions[0].support if support is None else support
         super().__init__(mixing_distribution, component_distributions, support=support)
 
-    def component_log_probs(self, value: Any) -> jax.Array:
+    def component_log_probs(self, value: Array) -> jax.Array:
         each = [bounded_log_prob(part, value) for part in self.component_distributions]
         weights = jax.nn.log_softmax(self.mixing_distribution.logits)
         return weights + jnp.stack(jnp.broadcast_arrays(*each), axis=-1)
@@ -126,7 +139,7 @@ class Mixture(dist.MixtureGeneral):
 class Beta(dist.Beta):
     """NumPyro's gives a value of exactly 0 or 1 a score of zero."""
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: Array) -> jax.Array:
         a, b = self.concentration1, self.concentration0
         return (
             special.xlogy(a - 1, value)
@@ -144,16 +157,16 @@ class Tempered(dist.Distribution):
 
     pytree_data_fields = ("base_dist", "power")
 
-    def __init__(self, base_dist: Any, power: Any) -> None:
+    def __init__(self, base_dist: Distribution, power: Array | float) -> None:
         self.base_dist, self.power = base_dist, power
         batch_shape = jnp.broadcast_shapes(base_dist.batch_shape, jnp.shape(power))
         super().__init__(batch_shape, base_dist.event_shape)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> Constraint:
         return self.base_dist.support
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: Array) -> jax.Array:
         return self.power * self.base_dist.log_prob(value)
 
 
@@ -168,7 +181,7 @@ REPAIRS: dict[type, type] = {
 }
 
 
-def repaired(distribution: Any) -> Any:
+def repaired(distribution: Distribution) -> Distribution:
     """The same distribution, built from the classes above where it needs them."""
     core = peel(distribution).core
     is_wrapper = type(core) in (dist.TransformedDistribution, dist.MixtureSameFamily, Tempered)
@@ -180,7 +193,7 @@ def repaired(distribution: Any) -> Any:
     return distribution
 
 
-def log_prob(distribution: Any, value: Any) -> jax.Array:
+def log_prob(distribution: Distribution, value: Array) -> jax.Array:
     """The total log density of `value`: -inf outside the bounds, with sound derivatives."""
     core, _, mask = peel(repaired(distribution))
     if mask is not True:
@@ -189,10 +202,12 @@ def log_prob(distribution: Any, value: Any) -> jax.Array:
     each = bounded_log_prob(core, value)
     each = jnp.ravel(each if mask is True else jnp.where(mask, each, 0.0))
     # XLA adds a few terms six times as fast as it reduces so short an axis.
-    return sum(each[1:], each[0]) if 1 < len(each) <= _MOST_UNROLLED else jnp.sum(each)
+    if 1 < len(each) <= _MOST_UNROLLED:
+        return sum(each[1:], each[0])
+    return jnp.sum(each)
 
 
-def bounded_log_prob(distribution: Any, value: Any) -> jax.Array:
+def bounded_log_prob(distribution: Distribution, value: Array) -> jax.Array:
     """The log density of each event."""
     with bounds_enforced(COUNT_REPAIRS) if runs_users_code(distribution) else nullcontext():
         if is_whole_line(*bounds(distribution)):
@@ -203,7 +218,7 @@ def bounded_log_prob(distribution: Any, value: Any) -> jax.Array:
         return jnp.where(inside, distribution.log_prob(safe), -jnp.inf)
 
 
-def _interior(distribution: Any, like: Any) -> jax.Array:
+def _interior(distribution: Distribution, like: Array) -> jax.Array:
     """Some value inside the support, to evaluate in place of one that does not count."""
     if distribution.event_dim or distribution.support.is_discrete:
         return jnp.asarray(distribution.support.feasible_like(like), jnp.result_type(like))

@@ -1,19 +1,19 @@
 """Whether a draw lies in a support, allowing for float32 and for files with six digits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
 
+from lpi.arrays import Array
 from lpi.distributions.structure import bounds, element_constraint, peel
 
 _ROUNDING = 1e-5
 _SUM_ROUNDING = 1e-3
 
 
-def snap(value: Any, lower: Any, upper: Any) -> Any:
+def snap(value: Array, lower: Array | float, upper: Array | float) -> Array:
     """`value`, put back on a bound that rounding took it past."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
@@ -24,7 +24,7 @@ def snap(value: Any, lower: Any, upper: Any) -> Any:
     return value
 
 
-def contains(distribution: Any, value: Any) -> Any:
+def contains(distribution: Distribution, value: Array) -> jax.Array:
     core, _, mask = peel(distribution)
     lower, upper = bounds(core)
     value = snap(value, lower, upper)
@@ -39,7 +39,7 @@ def contains(distribution: Any, value: Any) -> Any:
     return jnp.all(inside | jnp.logical_not(mask))
 
 
-def _has_shape(support: Any, value: Any) -> Any:
+def _has_shape(support: Constraint, value: Array) -> jax.Array | None:
     """The conditions that tie a value's entries together; None where there are none."""
     if support is constraints.simplex:
         return jnp.abs(value.sum(-1) - 1) < _SUM_ROUNDING
@@ -48,15 +48,14 @@ def _has_shape(support: Any, value: Any) -> Any:
     if isinstance(support, constraints.zero_sum):
         axes = tuple(range(-support.event_dim, 0))
         slack = _SUM_ROUNDING * jnp.abs(value).sum(axes)
-        return jnp.stack(
-            [jnp.abs(value.sum(a, keepdims=True)).max(axes) <= slack for a in axes]
-        ).all(0)
+        largest_sums = [jnp.abs(value.sum(axis, keepdims=True)).max(axes) for axis in axes]
+        return jnp.stack([total <= slack for total in largest_sums]).all(0)
     if support is constraints.sphere:
         return jnp.abs(jnp.linalg.norm(value, axis=-1) - 1) < _SUM_ROUNDING
     if support is constraints.corr_cholesky or support is constraints.corr_matrix:
-        is_factor = support is constraints.corr_cholesky
-        diagonal = (
-            jnp.sum(jnp.tril(value) ** 2, -1) if is_factor else jnp.diagonal(value, 0, -2, -1)
-        )
+        if support is constraints.corr_cholesky:
+            diagonal = jnp.sum(jnp.tril(value) ** 2, -1)
+        else:
+            diagonal = jnp.diagonal(value, 0, -2, -1)
         return jnp.all(jnp.abs(diagonal - 1) < _SUM_ROUNDING, axis=-1)
     return None

@@ -6,7 +6,7 @@ since a subclass may have another density.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +14,48 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import xlogy
-from numpyro.distributions import transforms
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, transforms
 
+from lpi.arrays import Array
 from lpi.distributions import repair
 from lpi.distributions.structure import Peeled, peel, standard_type
 from lpi.numerics.special import digamma, log_gamma
 from lpi.runtime.batching import each
 
-Parameters = tuple[Any, ...]
+Parameters = tuple[jax.Array, ...]
+Divergence = Callable[[Parameters, Parameters], jax.Array]
+Reader = Callable[[Distribution], tuple[ArrayLike, ...]]
 
 
-def _normal(p: Parameters, q: Parameters) -> Any:
+def _normal(p: Parameters, q: Parameters) -> jax.Array:
     ratio = p[1] / q[1]
     return (ratio**2 + ((p[0] - q[0]) / q[1]) ** 2 - 1) / 2 - jnp.log(ratio)
 
 
-def _cauchy(p: Parameters, q: Parameters) -> Any:
+def _cauchy(p: Parameters, q: Parameters) -> jax.Array:
     return jnp.log1p(((p[0] - q[0]) ** 2 + (p[1] - q[1]) ** 2) / (4 * p[1] * q[1]))
 
 
-def _laplace(p: Parameters, q: Parameters) -> Any:
+def _laplace(p: Parameters, q: Parameters) -> jax.Array:
     # Not abs(), whose slope at 0 is a matter of convention.
     gap = jnp.where(p[0] >= q[0], p[0] - q[0], q[0] - p[0])
     return (p[1] * jnp.exp(-gap / p[1]) + gap) / q[1] - jnp.log(p[1] / q[1]) - 1
 
 
-def _gumbel(p: Parameters, q: Parameters) -> Any:
+def _gumbel(p: Parameters, q: Parameters) -> jax.Array:
     ratio, gap = p[1] / q[1], (p[0] - q[0]) / q[1]
     return (
         gap + np.euler_gamma * (ratio - 1) + jnp.expm1(log_gamma(ratio + 1) - gap) - jnp.log(ratio)
     )
 
 
-def _uniform(p: Parameters, q: Parameters) -> Any:
+def _uniform(p: Parameters, q: Parameters) -> jax.Array:
     inside = (p[0] >= q[0]) & (p[1] <= q[1])
     return jnp.where(inside, jnp.log((q[1] - q[0]) / (p[1] - p[0])), jnp.inf)
 
 
-def _shape_term(p: Any, q: Any) -> Any:
+def _shape_term(p: Array, q: Array) -> jax.Array:
     """The Bregman divergence of log Γ."""
     direct = log_gamma(q) - log_gamma(p) - (q - p) * digamma(p)
     # For large shapes that cancels, and Stirling's series gives the value.
@@ -61,24 +65,25 @@ def _shape_term(p: Any, q: Any) -> Any:
     return direct + jnp.where(jnp.minimum(p, q) > 1e4, series - value, 0.0)
 
 
-def _gamma(p: Parameters, q: Parameters) -> Any:
+def _gamma(p: Parameters, q: Parameters) -> jax.Array:
     ratio = q[1] / p[1]
     return _shape_term(p[0], q[0]) - q[0] * jnp.log(ratio) + p[0] * (ratio - 1)
 
 
-def _beta(p: Parameters, q: Parameters) -> Any:
-    return _shape_term(p[0], q[0]) + _shape_term(p[1], q[1]) - _shape_term(sum(p), sum(q))
+def _beta(p: Parameters, q: Parameters) -> jax.Array:
+    of_totals = _shape_term(p[0] + p[1], q[0] + q[1])
+    return _shape_term(p[0], q[0]) + _shape_term(p[1], q[1]) - of_totals
 
 
-def _dirichlet(p: Parameters, q: Parameters) -> Any:
+def _dirichlet(p: Parameters, q: Parameters) -> jax.Array:
     return _shape_term(p[0], q[0]).sum(-1) - _shape_term(p[0].sum(-1), q[0].sum(-1))
 
 
-def _lkj(p: Parameters, q: Parameters) -> Any:
+def _lkj(p: Parameters, q: Parameters) -> jax.Array:
     return _beta(p, q).sum(-1)
 
 
-def _counts(p: Parameters, q: Parameters) -> Any:
+def _counts(p: Parameters, q: Parameters) -> jax.Array:
     """Probabilities along the last axis, and a number of trials."""
     (first, trials), (second, other_trials) = p, q
     safe = jnp.where(first > 0, second, 1.0)
@@ -86,11 +91,11 @@ def _counts(p: Parameters, q: Parameters) -> Any:
     return jnp.where(trials == other_trials, trials * summands.sum(-1), jnp.nan)
 
 
-def _poisson(p: Parameters, q: Parameters) -> Any:
+def _poisson(p: Parameters, q: Parameters) -> jax.Array:
     return q[0] - p[0] - p[0] * jnp.log(q[0] / p[0])
 
 
-def _relative_factor(p: Any, q: Any) -> tuple[Any, Any]:
+def _relative_factor(p: Array, q: Array) -> tuple[jax.Array, jax.Array]:
     """trace(Q⁻¹P) and log det(Q⁻¹P), from Cholesky factors."""
     q, p = jnp.broadcast_arrays(q, jnp.tril(p))
     factor = solve_triangular(q, p, lower=True)
@@ -98,41 +103,42 @@ def _relative_factor(p: Any, q: Any) -> tuple[Any, Any]:
     return jnp.sum(factor**2, axis=(-2, -1)), 2 * jnp.log(diagonal).sum(-1)
 
 
-def _multivariate_normal(p: Parameters, q: Parameters) -> Any:
+def _multivariate_normal(p: Parameters, q: Parameters) -> jax.Array:
     trace, log_det = _relative_factor(p[1], q[1])
     solve = jnp.vectorize(
         lambda a, b: solve_triangular(a, b, lower=True), signature="(n,n),(n)->(n)"
     )
-    return (
-        trace
-        - log_det
-        - p[1].shape[-1]
-        + jnp.sum(solve(q[1], p[0] - q[0] + np.zeros(p[1].shape[-1])) ** 2, -1)
-    ) / 2
+    size = p[1].shape[-1]
+    gap = p[0] - q[0] + np.zeros(size)  # a location may be one number
+    distance = jnp.sum(solve(q[1], gap) ** 2, -1)
+    return (trace - log_det - size + distance) / 2
 
 
-def _wishart(p: Parameters, q: Parameters, inverse: bool = False) -> Any:
-    trace, log_det = _relative_factor(*((q[1], p[1]) if inverse else (p[1], q[1])))
+def _wishart(p: Parameters, q: Parameters, inverse: bool = False) -> jax.Array:
+    if inverse:
+        trace, log_det = _relative_factor(q[1], p[1])
+    else:
+        trace, log_det = _relative_factor(p[1], q[1])
     size = p[1].shape[-1]
     halves = [(side[0][..., None] - np.arange(size)) / 2 for side in (p, q)]
     return _shape_term(*halves).sum(-1) + (p[0] * (trace - size) - q[0] * log_det) / 2
 
 
-def _inverse_wishart(p: Parameters, q: Parameters) -> Any:
+def _inverse_wishart(p: Parameters, q: Parameters) -> jax.Array:
     return _wishart(p, q, inverse=True)
 
 
-def _two_outcomes(d: Any) -> Any:
+def _two_outcomes(d: Distribution) -> jax.Array:
     if "logits" in vars(d):
         return jax.nn.sigmoid(jnp.stack([d.logits, -d.logits], axis=-1))
     return jnp.stack([d.probs, 1 - d.probs], axis=-1)
 
 
-def _normalised(probs: Any) -> Any:
+def _normalised(probs: Array) -> Array:
     return probs / jnp.sum(probs, axis=-1, keepdims=True)
 
 
-_STANDARD_FORMS: list[tuple[tuple[type, ...], Callable[..., Any], Callable[[Any], Parameters]]] = [
+_STANDARD_FORMS: list[tuple[tuple[type, ...], Divergence, Reader]] = [
     ((dist.Normal,), _normal, lambda d: (d.loc, d.scale)),
     ((dist.HalfNormal,), _normal, lambda d: (0.0, d.scale)),
     ((dist.Cauchy,), _cauchy, lambda d: (d.loc, d.scale)),
@@ -181,18 +187,19 @@ _LOCATION_SCALE = (dist.Normal, dist.Cauchy, dist.Laplace)
 
 
 class Term(NamedTuple):
-    divergence: Callable[[Parameters, Parameters], Any]
+    divergence: Divergence
     parameters: Parameters
     elements: Peeled
 
 
-def terms(whole: Any) -> list[Term] | None:
+def terms(whole: Distribution | tuple[Distribution, ...]) -> list[Term] | None:
     """The standard form of a distribution, or of a tuple of independent ones; None if none."""
-    found = [_term(part) for part in (whole if isinstance(whole, tuple) else (whole,))]
-    return None if None in found else found  # type: ignore[return-value]
+    parts = whole if isinstance(whole, tuple) else (whole,)
+    found = [term for term in map(_term, parts) if term is not None]
+    return found if len(found) == len(parts) else None
 
 
-def _term(distribution: Any) -> Term | None:
+def _term(distribution: Distribution) -> Term | None:
     elements = peel(distribution, bijections=True)
     core = elements.core
     if type(core) is dist.TransformedDistribution:
@@ -204,7 +211,7 @@ def _term(distribution: Any) -> Term | None:
     return Term(divergence, tuple(jnp.asarray(value, float) for value in read(core)), elements)
 
 
-def _fold_affine(distribution: Any) -> Any:
+def _fold_affine(distribution: Distribution) -> Distribution | None:
     """An affine map of a symmetric location-scale family is that family again."""
     step, *rest = distribution.transforms
     base = peel(distribution.base_dist)
@@ -218,13 +225,15 @@ def _fold_affine(distribution: Any) -> Any:
     return dist.TransformedDistribution(folded, rest) if rest else folded
 
 
-def divergence(first: Any, second: Any) -> jax.Array:
+def divergence(first: Distribution, second: Distribution) -> jax.Array:
     """KL(first ‖ second), for two members of one family."""
     others = [term.parameters for term in terms(second) or ()]
     return _total(terms(first) or [], others)
 
 
-def fisher(moved: Callable[[jax.Array], Any], origin: jax.Array, unroll: bool = False) -> jax.Array:
+def fisher(
+    moved: Callable[[jax.Array], Distribution], origin: jax.Array, unroll: bool = False
+) -> jax.Array:
     """The Hessian of KL(moved(origin) ‖ moved(step)) at the origin.
 
     KL's other order has the same Hessian at four times the special functions. The gradient
@@ -239,7 +248,7 @@ def fisher(moved: Callable[[jax.Array], Any], origin: jax.Array, unroll: bool = 
     _, curvature = jax.linearize(jax.grad(lambda others: _total(here, others)), centre)
     pull_back = jax.linear_transpose(linear, origin)
 
-    def row(step: Any) -> Any:
+    def row(step: Array) -> jax.Array:
         return pull_back(curvature(linear(step)))[0]
 
     steps = jnp.eye(len(origin))

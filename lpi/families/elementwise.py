@@ -6,13 +6,14 @@ to the hyperparameters. The work grows with the batch, not with its square.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
 from lpi.distributions.recipe import describe
 from lpi.distributions.structure import peel
 from lpi.families.hyperparameters import Hyperparameter, Layout
@@ -22,12 +23,12 @@ from lpi.runtime.batching import Mapped, row_count
 
 
 class Table(NamedTuple):
-    rows: Any  # (element, column)
-    counts: Any  # how many times each element stands in the distribution
-    build: Callable[[Any], Any]  # one row -> its element
+    rows: Array  # (element, column)
+    counts: Array  # how many times each element stands in the distribution
+    build: Callable[[Array], Distribution]  # one row -> its element
 
 
-def tabulate(distribution: Any) -> Table:
+def tabulate(distribution: Distribution) -> Table:
     core, shape, mask = peel(distribution)
     recipe, values = describe(core)
     batch = jnp.broadcast_shapes(core.batch_shape, jnp.shape(mask))
@@ -42,7 +43,7 @@ def tabulate(distribution: Any) -> Table:
     ]
     ends = np.cumsum([math.prod(own) for own in shapes])[:-1]
 
-    def build(row: Any) -> Any:
+    def build(row: Array) -> Distribution:
         pieces = zip(jnp.split(row, ends), shapes, kinds, strict=True)
         return recipe.build([piece.reshape(own).astype(kind) for piece, own, kind in pieces])
 
@@ -50,7 +51,7 @@ def tabulate(distribution: Any) -> Table:
     return Table(jnp.concatenate(columns, axis=1), counts, build)
 
 
-def one_element(distribution: Any) -> Any:
+def one_element(distribution: Distribution) -> Distribution:
     table = tabulate(distribution)
     return table.build(table.rows[0])
 
@@ -60,10 +61,11 @@ class ElementwiseIntegrator:
         self.family = family
         self._rows = Mapped(lambda row: tabulate(family.at(row[1]))[:2], 64)
         self._jacobian = Mapped(self._row_jacobian, 64)
-        base: tuple[Any, Values] = (np.zeros(1), {})
+        base: tuple[Array, Values] = (np.zeros(1), {})
         self._base_jacobian = self._jacobian(base)[0]
         self._moving = (self._base_jacobian != 0).any(axis=(0, 2))
-        layout = Layout([Hyperparameter("row", self._rows(base)[0][0, 0], self._moving)])
+        rows, _ = self._rows(base)
+        layout = Layout([Hyperparameter("row", rows[0, 0], self._moving)])
         build = family.inspect(lambda distribution: tabulate(distribution).build)
         self._element = Integrator(Parameterised(lambda values: build(values["row"]), layout))
         self.discrete = self._element.discrete
@@ -76,7 +78,8 @@ class ElementwiseIntegrator:
         each = np.where(counts[..., None, None] > 0, counts[..., None, None] * each, 0)
         jacobian = self._jacobian(batch)
         # A column that stood still at the base has no scores here, so it must stay still.
-        each[(jacobian[:, :, ~self._moving] != 0).any(axis=(2, 3))] = np.nan
+        has_begun_to_move = (jacobian[:, :, ~self._moving] != 0).any(axis=(2, 3))
+        each[has_begun_to_move] = np.nan
         jacobian = jacobian[:, :, self._moving]
         flat = jacobian.reshape(len(rows), -1, jacobian.shape[-1])
         return flat.mT @ (each @ jacobian).reshape(flat.shape), improper.any(axis=1)
@@ -93,10 +96,12 @@ class ElementwiseIntegrator:
     def roughness(self, steps: np.ndarray) -> np.ndarray:
         """As for one integral, judged on the first element."""
         reach = np.abs(self._base_jacobian[:, self._moving])
-        return self._element.roughness((reach[0] * steps).max(axis=1)) @ (reach > 0).any(axis=0)
+        column_steps = (reach[0] * steps).max(axis=1)
+        feeds_column = (reach > 0).any(axis=0)
+        return self._element.roughness(column_steps) @ feeds_column
 
-    def _row_jacobian(self, row: tuple[Any, Values]) -> Any:
-        def rows(step: Any) -> Any:
+    def _row_jacobian(self, row: tuple[Array, Values]) -> jax.Array:
+        def rows(step: Array) -> Array:
             return tabulate(self.family.at(self.family.shift(row[1], step))).rows
 
         return jax.jacfwd(rows)(jnp.full(self.family.layout.size, row[0]))

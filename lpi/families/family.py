@@ -1,16 +1,15 @@
 """A family of distributions: its Fisher information and KL divergences, by the best route."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
-from lpi.arrays import Values
+from lpi.arrays import Array, PRNGKey, Seed, Values
 from lpi.distributions import structure
 from lpi.distributions.charts import chart
 from lpi.distributions.recipe import Unreadable
@@ -36,13 +35,13 @@ class Family(Parameterised):
 
     def __init__(
         self,
-        build: Callable[[Values], Any],
+        build: Callable[[Values], Distribution],
         layout: Layout,
         role: str,
         fixed: Values | None = None,
         method: str = "auto",
         num_samples: int | None = None,
-        rng_key: Any = None,
+        rng_key: Seed = None,
     ) -> None:
         super().__init__(build, layout, fixed)
         if method not in METHODS:
@@ -92,16 +91,17 @@ class Family(Parameterised):
     def check(self) -> np.ndarray | None:
         """Raises unless the base is valid and regular. Gives any closed-form information."""
 
-        def examine(origin: Any) -> Any:
+        def examine(origin: jax.Array) -> tuple[Values, Array, Array, jax.Array | None]:
             member = self.at(self.shift({}, origin))
 
-            def moving(pick: Callable[[Any], list[Any]]) -> Any:
+            def moving(pick: Callable[[Distribution], list[Array]]) -> Array:
                 if not pick(member):
                     return np.zeros(len(origin), bool)
-                return (
-                    jax.grad(lambda s: structure.blend(pick(self.at(self.shift({}, s)))))(origin)
-                    != 0
-                )
+
+                def blended(step: jax.Array) -> jax.Array:
+                    return structure.blend(pick(self.at(self.shift({}, step))))
+
+                return jax.grad(blended)(origin) != 0
 
             return (
                 structure.conditions(member),
@@ -123,7 +123,9 @@ class Family(Parameterised):
             )
         return matrix
 
-    def closed_fisher(self, point: Values, origin: Any = None, unroll: bool = False) -> jax.Array:
+    def closed_fisher(
+        self, point: Values, origin: jax.Array | None = None, unroll: bool = False
+    ) -> jax.Array:
         origin = jnp.zeros(self.layout.size) if origin is None else origin
         return closed_form.fisher(lambda step: self.at(self.shift(point, step)), origin, unroll)
 
@@ -188,7 +190,9 @@ class Family(Parameterised):
             jumps, misfits = np.split(evaluate(self.sample.flat["theta"][:20_000]), 2, axis=1)
             jumping, misfit = jumps.mean(axis=0), misfits.var(axis=0)
         self._refuse_moving_support(jumping > 1e-7)
-        if (wrong := misfit > 1e-2 * np.maximum(information * steps**2, 1e-2 * _STEP**2)).any():
+        allowed = 1e-2 * np.maximum(information * steps**2, 1e-2 * _STEP**2)
+        wrong = misfit > allowed
+        if wrong.any():
             raise InputError(
                 f"JAX's derivative of the {self.role}'s log density in {self._named(wrong)} "
                 "disagrees with finite differences. Look for stop_gradient, rounding, or a kink "
@@ -206,14 +210,14 @@ class Family(Parameterised):
         return listing([self.layout.labels[i] for i in np.flatnonzero(chosen)])
 
 
-def as_key(rng_key: Any) -> Any:
+def as_key(rng_key: Seed) -> PRNGKey:
     """A JAX key from a key, a seed or None, made without compiling anything."""
     if rng_key is None or isinstance(rng_key, int | np.integer):
         return np.array([0, rng_key or 0], np.uint32)
     return rng_key
 
 
-def _boundary_entries(whole: Any) -> list[Any]:
+def _boundary_entries(whole: Distribution | Sequence[Distribution]) -> list[Array]:
     return [
         jnp.where(structure.on_boundary(constraint, value), value, 0.0)
         for _, _, constraint, value in structure.arguments(whole)
@@ -221,14 +225,14 @@ def _boundary_entries(whole: Any) -> list[Any]:
     ]
 
 
-def _is_known_smooth(distribution: Any) -> bool:
+def _is_known_smooth(distribution: Distribution) -> bool:
     return all(
         structure.is_numpyro(structure.standard_type(part)) or getattr(part, "is_smooth", False)
         for part in structure.parts(distribution)
     )
 
 
-def _integrator_for(distribution: Any) -> type | None:
+def _integrator_for(distribution: Distribution) -> type | None:
     core, _, mask = structure.peel(distribution)
     if math.prod(core.batch_shape) == 1 and mask is True:
         return None if chart(core) is None else Integrator

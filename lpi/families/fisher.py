@@ -45,10 +45,10 @@ class Fisher:
         if kept.all():
             return self
         position = np.cumsum(kept) - 1
-        replicates = [
-            (position[at[kept[at]]], each[:, kept[at]][:, :, kept[at]])
-            for at, each in self.replicates
-        ]
+        replicates = []
+        for where, estimates in self.replicates:
+            own = kept[where]
+            replicates.append((position[where[own]], estimates[:, own][:, :, own]))
         labels = [label for label, wanted in zip(self.labels, kept, strict=True) if wanted]
         return Fisher(self.matrix[np.ix_(kept, kept)], self.method, labels, replicates)
 

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.families.family import Family
 from lpi.families.fisher import Fisher
-from lpi.families.parameterised import PARENTS
+from lpi.families.parameterised import PARENTS, nested
 from lpi.numerics.mcse import BATCHES
 from lpi.numerics.pareto import tail_shape
 from lpi.runtime.batching import Mapped, row_count, take
@@ -25,7 +24,7 @@ def ignores_parents(family: Family, examples: Values) -> bool:
     """Whether the information is the same at each of these parents, as for Normal(mu, 2)."""
     if not family.has_closed_form and family.integrator is None:
         return False
-    matrices = family.fisher_at({PARENTS: examples})
+    matrices = family.fisher_at(nested(PARENTS, examples))
     scale = np.sqrt(np.diagonal(matrices[0]))
     return bool(np.all(np.abs(matrices - matrices[0]) <= 1e-6 * np.outer(scale, scale)))
 
@@ -34,7 +33,7 @@ class Averaged:
     """`draw_parents(point, key)` samples the parents from their prior at that point."""
 
     def __init__(
-        self, family: Family, draw_parents: Callable[[Values, Any], Values], upstream: Values
+        self, family: Family, draw_parents: Callable[[Values, PRNGKey], Values], upstream: Values
     ) -> None:
         self.family, self.layout = family, family.layout
         self.base = upstream | family.base
@@ -63,7 +62,8 @@ class Averaged:
         """The coordinates whose average is infinite, or too heavy-tailed to estimate."""
         diagonals = self._summary[1]
         finite = np.isfinite(diagonals).all(axis=1)
-        return ~finite | ~(tail_shape(np.where(finite[:, None], diagonals, 0)) < 0.7)
+        has_light_tail = tail_shape(np.where(finite[:, None], diagonals, 0)) < 0.7
+        return ~(finite & has_light_tail)
 
     @cached_property
     def fisher(self) -> Fisher:
@@ -89,10 +89,10 @@ class Averaged:
             averages.append(values.mean(axis=0) if sound else np.full(values.shape[1:], np.nan))
         return np.array(averages)
 
-    def _with_parents(self, point: Values, key: Any) -> Values:
-        return point | {PARENTS: self._draw_parents(point, key)}
+    def _with_parents(self, point: Values, key: PRNGKey) -> Values:
+        return point | nested(PARENTS, self._draw_parents(point, key))
 
-    def _one_information(self, keys: Any, point: Values) -> Any:
+    def _one_information(self, keys: PRNGKey, point: Values) -> Array:
         point = self._with_parents(point, keys[0])
         if self.family.has_closed_form:
             return self.family.closed_fisher(point)
@@ -100,7 +100,7 @@ class Averaged:
         _, score = self.family.score(self.family.log_prob, point, value)
         return score[:, None] * score
 
-    def _one_divergence(self, keys: Any, point: Values) -> Any:
+    def _one_divergence(self, keys: PRNGKey, point: Values) -> jax.Array:
         point = self._with_parents(point, keys[0])
         if self.family.has_closed_form:
             return self.family.closed_kl(point)

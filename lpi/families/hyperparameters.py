@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
+from numpyro.distributions.constraints import Constraint
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
 from lpi.distributions.structure import element_constraint
 from lpi.errors import InputError
 from lpi.runtime.precision import namespace
@@ -25,7 +26,7 @@ _UNIT_DIAGONAL = (constraints.corr_matrix, constraints.corr_cholesky)
 _MATRICES = (*_SYMMETRIC, constraints.corr_cholesky, constraints.lower_cholesky)
 
 
-def ties_entries(constraint: Any) -> bool:
+def ties_entries(constraint: Constraint) -> bool:
     """Whether the constraint fixes some entries, given the others."""
     return any(element_constraint(constraint) is kind for kind in (constraints.simplex, *_MATRICES))
 
@@ -35,18 +36,21 @@ class Hyperparameter:
     name: str
     value: np.ndarray
     free: np.ndarray  # True for each entry that is a coordinate
-    constraint: Any = None
+    constraint: Constraint | None = None
     entry_labels: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, name: str, value: Any, constraint: Any = constraints.real) -> "Hyperparameter":
+    def of(
+        cls, name: str, value: object, constraint: Constraint = constraints.real
+    ) -> "Hyperparameter":
         """A simplex's last entry and a matrix's upper triangle follow from the free entries."""
         value, constraint = as_finite(name, value), element_constraint(constraint)
         free = np.ones(value.shape, bool)
         if constraint is constraints.simplex:
             free[..., -1] = False
         elif ties_entries(constraint):
-            free = np.tril(free, -any(constraint is kind for kind in _UNIT_DIAGONAL))
+            has_unit_diagonal = any(constraint is kind for kind in _UNIT_DIAGONAL)
+            free = np.tril(free, -1 if has_unit_diagonal else 0)
         return cls(name, value, free, constraint)
 
     @property
@@ -58,7 +62,7 @@ class Hyperparameter:
         labels = self.entry_labels or entry_labels(self.name, self.value.shape)
         return [labels[position] for position in np.flatnonzero(self.free).tolist()]
 
-    def tangent(self, value: Any, step: Any) -> Any:
+    def tangent(self, value: Array, step: Array) -> Array:
         """The change of every entry, to first order, when the free ones change by `step`."""
         xp = namespace(value, step)
         if self.free.all():
@@ -67,15 +71,17 @@ class Hyperparameter:
         if any(self.constraint is kind for kind in _SYMMETRIC):
             position = np.maximum(position, position.mT)
         change = xp.concatenate([xp.zeros(1), step])[position]
-        last = np.arange(self.value.shape[-1]) if self.value.ndim else 0
         if self.constraint is constraints.simplex:
-            change = change - (last == self.value.shape[-1] - 1) * change.sum(-1, keepdims=True)
+            is_last = np.arange(self.value.shape[-1]) == self.value.shape[-1] - 1
+            change = change - is_last * change.sum(-1, keepdims=True)
         elif self.constraint is constraints.corr_cholesky:
-            diagonal = -(value * change).sum(-1) / value[..., last, last]
-            change = change + np.eye(len(last)) * diagonal[..., None]  # type: ignore[arg-type]
+            # The diagonal keeps each row's length at 1.
+            index = np.arange(self.value.shape[-1])
+            diagonal = -(value * change).sum(-1) / value[..., index, index]
+            change = change + np.eye(len(index)) * diagonal[..., None]
         return change
 
-    def shift(self, value: Any, step: Any) -> Any:
+    def shift(self, value: Array, step: Array) -> Array:
         moved = value + self.tangent(value, step)
         if self.constraint is constraints.corr_cholesky:
             moved = moved / namespace(moved).linalg.norm(moved, axis=-1, keepdims=True)
@@ -100,7 +106,7 @@ class Layout:
         self.values: Values = {member.name: member.value for member in members}
         self.labels = [label for member in members for label in member.labels]
 
-    def shift(self, values: Values, step: Any) -> Values:
+    def shift(self, values: Values, step: Array) -> Values:
         """`values` moved by a step in the free coordinates. Other names pass through."""
         moved = {n: m.shift(values[n], step[self.slices[n]]) for n, m in self.members.items()}
         return values | moved
@@ -108,7 +114,7 @@ class Layout:
     def tangent(self, step: np.ndarray) -> Values:
         return {n: m.tangent(m.value, step[self.slices[n]]) for n, m in self.members.items()}
 
-    def flatten(self, values: Mapping[str, Any]) -> np.ndarray:
+    def flatten(self, values: Mapping[str, ArrayLike]) -> np.ndarray:
         """The free entries of arrays shaped like the hyperparameters; 0 where none is given."""
         vector = np.zeros(self.size)
         for name, value in values.items():
@@ -126,7 +132,8 @@ class Layout:
         for name, member in self.members.items():
             free = member.free.copy()
             free[member.free] = kept[self.slices[name]]
-            members += [replace(member, free=free)] if free.any() else []
+            if free.any():
+                members.append(replace(member, free=free))
         return Layout(members)
 
 
@@ -136,28 +143,31 @@ def entry_labels(
     """`name[i,j]` for each entry, by position or by the labels along each axis."""
     if axes is None or tuple(map(len, axes)) != tuple(shape):
         axes = [list(map(str, range(size))) for size in shape]
-    return [f"{name}[{','.join(entry)}]" for entry in itertools.product(*axes)] if shape else [name]
+    if not shape:
+        return [name]
+    return [f"{name}[{','.join(entry)}]" for entry in itertools.product(*axes)]
 
 
-def as_numbers(name: str, value: Any) -> np.ndarray:
+def as_numbers(name: str, value: object) -> np.ndarray:
     try:
         return np.asarray(value).astype(np.float64, casting="same_kind", copy=False)
     except (TypeError, ValueError):
         raise InputError(f"{name} must be a real number or an array of them: {value!r}.") from None
 
 
-def as_finite(name: str, value: Any) -> np.ndarray:
+def as_finite(name: str, value: object) -> np.ndarray:
     array = as_numbers(name, value).copy()
     if not np.isfinite(array).all():
         raise InputError(f"{name} is {value}. Give it a finite value, with no NaN.")
     return array
 
 
-def plain(values: Mapping[str, Any]) -> Values:
+def plain(values: Mapping[str, ArrayLike]) -> Values:
     """Copies for the user: NumPy scalars in place of arrays with no axes."""
     return {name: np.array(value, np.float64)[()] for name, value in values.items()}
 
 
-def show(value: Any) -> str:
-    style: Any = {"all": "{:.5g}".format}
-    return np.array2string(np.asarray(value), threshold=8, separator=", ", formatter=style)
+def show(value: ArrayLike) -> str:
+    return np.array2string(
+        np.asarray(value), threshold=8, separator=", ", formatter={"all": "{:.5g}".format}
+    )

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import ImproperUniform
+from numpyro.distributions import Distribution, ImproperUniform
 
-from lpi.arrays import Values
+from lpi.arrays import Array, PyTree, Values
 from lpi.distributions.charts import chart
 from lpi.distributions.repair import log_prob
 from lpi.distributions.structure import is_built_in, peel
 from lpi.distributions.weighting import locations, weighted_by
-from lpi.families.parameterised import Parameterised, reference_of
+from lpi.families.parameterised import Parameterised, nested, reference_of
 from lpi.numerics.quadrature.adaptive import (
     ACCEPTED_ERROR,
     TOLERANCE,
@@ -47,10 +47,10 @@ class Integrator:
         self._scores = self.kernel(self._score)
         self._ratios = self.kernel(self._ratio)
 
-    def kernel(self, features: Callable[[Values, Any], tuple[Any, Any]]) -> Mapped:
+    def kernel(self, features: Callable[[Values, Array], tuple[Array, Array]]) -> Mapped:
         """Compiles `features(point, value) -> (log density, vector)` for `moments`."""
 
-        def node(x: Any, point: Values) -> tuple[Any, Any]:
+        def node(x: Array, point: Values) -> tuple[Array, Array]:
             value, log_jacobian = self._place((x, point))
             log_density, vector = features(point, value)
             return log_density + log_jacobian, vector
@@ -69,36 +69,41 @@ class Integrator:
 
     def kl(self, points: Values, references: Values | None = None) -> np.ndarray:
         references = reference_of(points) if references is None else references
-        here = self.moments(self._ratios, points | {_REFERENCE: references})
+        here = self.moments(self._ratios, points | nested(_REFERENCE, references))
         value = np.where(converged(here), here.mean[:, 0] - 1, np.nan)
         if not self.normalised:
-            there = self.moments(self._ratios, references | {_REFERENCE: references})
+            there = self.moments(self._ratios, references | nested(_REFERENCE, references))
             value += np.where(converged(there), there.log_mass, np.nan) - here.log_mass
         value = self.count * np.maximum(value, 0)
-        return np.where(
-            np.diff(here.mean)[:, 0] > 1e-10 * (1 + abs(here.mean[:, 0])), np.inf, value
-        )
+        # The two features differ by the mass that lies outside the reference's support.
+        ratio, with_outside = here.mean.T
+        has_mass_outside = with_outside - ratio > 1e-10 * (1 + abs(ratio))
+        return np.where(has_mass_outside, np.inf, value)
 
     def roughness(self, steps: np.ndarray) -> np.ndarray:
         """Per coordinate: the mass that jumps, and the variance of the score's misfit."""
         kernel = self.kernel(lambda _, value: self.family.roughness(self.density, value, steps))
         found = self.moments(kernel, {}, tolerance=1e-5)
-        return np.array([found.mean[0, : len(steps)], np.diagonal(varying(found)[0])[len(steps) :]])
+        jumping = found.mean[0, : len(steps)]
+        misfit = np.diagonal(varying(found)[0])[len(steps) :]
+        return np.array([jumping, misfit])
 
     def moments(
-        self, kernel: Mapped, points: Values, tolerance: float = TOLERANCE, **settings: Any
+        self, kernel: Mapped, points: Values, tolerance: float = TOLERANCE, **settings: float
     ) -> Moments:
         """`settings` are fields of `Axis`."""
         count = row_count(points) if jax.tree.leaves(points) else 1
         at_once = _INTEGRALS_AT_ONCE if self.dimension == 1 else 1
+        block_count = math.ceil(count / at_once)
         blocks = [
             self._block(kernel, take(points, index), len(index), tolerance, settings)
-            for index in np.array_split(np.arange(count), -(-count // at_once))
+            for index in np.array_split(np.arange(count), block_count)
         ]
         found = Moments(*map(np.concatenate, zip(*blocks, strict=True)))
         if self.normalised:
             # A density known to sum to 1 shows whether any mass was missed.
-            found.error[:, 0] += np.abs(found.log_mass)  # type: ignore[index]
+            assert found.error is not None
+            found.error[:, 0] += np.abs(found.log_mass)
         return found
 
     def nodes(
@@ -107,11 +112,10 @@ class Integrator:
         """Values and weights that stand for one member; None if they miss some of its mass."""
         points = take(point, None)
         integrand, axes = self._set_up(self._scores, points, 1)
-        x, weights = (
-            plane_rule(integrand, *axes)
-            if self.dimension == 2
-            else rule(integrand, axes[0], fineness, pieces, poles)[1:]
-        )
+        if self.dimension == 2:
+            x, weights = plane_rule(integrand, *axes)
+        else:
+            _, x, weights = rule(integrand, axes[0], fineness, pieces, poles)
         owner = np.zeros(len(x), int)
         weights = weights * np.exp(integrand(owner, x).log_mass - self.scores(points).log_mass)
         kept = weights > 1e-16
@@ -121,47 +125,58 @@ class Integrator:
         return values, weights[kept] / weights[kept].sum()
 
     def _block(
-        self, kernel: Mapped, points: Values, count: int, tolerance: float, settings: Values
+        self,
+        kernel: Mapped,
+        points: Values,
+        count: int,
+        tolerance: float,
+        settings: dict[str, Any],
     ) -> Moments:
         integrand, axes = self._set_up(kernel, points, count)
         axes = [axis._replace(**settings) for axis in axes]
         if self.dimension == 2:
             return integrate_plane(integrand, axes[0], axes[1], tolerance)
-        return integrate(integrand, axes[0], 32 if count == 1 else 1, tolerance)
+        fineness = 32 if count == 1 else 1
+        return integrate(integrand, axes[0], fineness, tolerance)
 
     def _set_up(self, kernel: Mapped, points: Values, count: int) -> tuple[Integrand, list[Axis]]:
         def integrand(owner: np.ndarray, x: np.ndarray) -> Moments:
             owners, run, place = _runs(owner)
-            table = np.repeat(x.reshape(len(x), -1)[place == 0, None], _RUN, 1)
-            table[run, place] = x.reshape(len(x), -1)
-            return Moments(*take(kernel((table, take(points, owners))), (run, place)))
+            nodes = x.reshape(len(x), -1)
+            # A short run is padded with its first node.
+            table = np.repeat(nodes[place == 0, None], _RUN, 1)
+            table[run, place] = nodes
+            by_run = kernel((table, take(points, owners)))
+            return Moments(*take(by_run, (run, place)))
 
         ends, hints = self._geometry((np.zeros(count), points))
         return integrand, [Axis(ends[:, i], hints, self.discrete) for i in range(self.dimension)]
 
-    def _place(self, row: tuple[Any, Values]) -> tuple[Any, Any]:
+    def _place(self, row: tuple[Array, Values]) -> tuple[Array, Array | float]:
         box = chart(self._element(row[1]))
         assert box is not None
         return box.place(row[0])
 
-    def _element(self, point: Values) -> Any:
+    def _element(self, point: Values) -> Distribution:
         return peel(self.family.at(point)).core
 
-    def density(self, point: Values, value: Any) -> Any:
+    def density(self, point: Values, value: Array) -> jax.Array:
         return log_prob(self._element(point), value)
 
-    def _lay_out(self, point: Values) -> tuple[Any, Any]:
+    def _lay_out(self, point: Values) -> tuple[jax.Array, jax.Array]:
         element = self._element(point)
         values = self.family.base | point
         numbers = [*(values[name] for name in self.family.layout.members), *locations(element)]
         hints = [jnp.ravel(x).astype(float) for x in numbers if jnp.size(x) <= _LARGEST_HINT]
         places = jnp.concatenate([jnp.zeros(1), *hints])[: 2 * _LARGEST_HINT]
-        return jnp.asarray(chart(element).bounds, float), places  # type: ignore[union-attr]
+        box = chart(element)
+        assert box is not None
+        return jnp.asarray(box.bounds, float), places
 
-    def _score(self, point: Values, value: Any) -> tuple[Any, Any]:
+    def _score(self, point: Values, value: Array) -> tuple[Array, Array]:
         return self.family.score(self.density, point, value)
 
-    def _ratio(self, point: Values, value: Any) -> tuple[Any, Any]:
+    def _ratio(self, point: dict[str, PyTree], value: Array) -> tuple[jax.Array, jax.Array]:
         here, there = self.density(point, value), self.density(point[_REFERENCE], value)
         outside = jnp.isneginf(there) & (here > -200)
         # The 1 gives rounding a scale where the two members are the same.
@@ -170,7 +185,7 @@ class Integrator:
         return here, jnp.stack([ratio, ratio + outside])
 
 
-def joint(distribution: Any) -> Any:
+def joint(distribution: Distribution) -> Distribution:
     """A batch of values as one value."""
     if not distribution.batch_shape:
         return distribution
@@ -180,11 +195,14 @@ def joint(distribution: Any) -> Any:
 def _runs(owner: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Cuts neighbours with one owner into runs: each run's owner, and each node's run and place."""
     index = np.arange(len(owner))
-    place = (index - np.maximum.accumulate(index * (np.diff(owner, prepend=0) != 0))) % _RUN
-    return owner[place == 0], np.cumsum(place == 0) - 1, place
+    has_new_owner = np.diff(owner, prepend=0) != 0
+    first_of_owner = np.maximum.accumulate(np.where(has_new_owner, index, 0))
+    place = (index - first_of_owner) % _RUN
+    starts_run = place == 0
+    return owner[starts_run], np.cumsum(starts_run) - 1, place
 
 
-def _facts(distribution: Any) -> tuple[int, bool, bool, int]:
+def _facts(distribution: Distribution) -> tuple[int, bool, bool, int]:
     core, shape, _ = peel(distribution)
     normalised = is_built_in(core) and type(core) is not ImproperUniform
     box = chart(core)

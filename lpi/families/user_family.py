@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
 from lpi.distributions.structure import arguments
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Hyperparameter, Layout, ties_entries
@@ -24,6 +25,24 @@ def by_keyword(
         raise InputError(
             f"The {role} must be a function, such as lambda scale: dist.Normal(0, scale)."
         )
+    taken = _taken_names(function, role, names, positional)
+
+    def call(values: Values, *leading: Array) -> Any:
+        try:
+            return function(*leading, **{name: values[name] for name in taken})
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise InputError(
+                f"JAX cannot differentiate the {role}. Write it with jax.numpy in place of NumPy, "
+                "SciPy or math, and jnp.where in place of if."
+            ) from error
+
+    return call
+
+
+def _taken_names(
+    function: Callable[..., object], role: str, names: Collection[str], positional: int = 0
+) -> list[str]:
+    """Those of `names` that `function` takes, after its first `positional` arguments."""
     parameters = list(inspect.signature(function).parameters.values())[positional:]
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     for parameter in named:
@@ -33,30 +52,22 @@ def by_keyword(
                 "Add it to hyper or data."
             )
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    taken = [name for name in names if takes_all or name in {p.name for p in named}]
-
-    def call(values: Values, *leading: Any) -> Any:
-        try:
-            return function(*leading, **{name: values[name] for name in taken})
-        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-            raise InputError(
-                f"JAX cannot differentiate the {role}. Write it with jax.numpy in place of NumPy, "
-                "SciPy or math, and jnp.where in place of if."
-            ) from error
-
-    call.taken = taken  # type: ignore[attr-defined]
-    return call
+    return [name for name in names if takes_all or name in {p.name for p in named}]
 
 
 def builder(
-    function: Callable[..., Any], role: str, names: Collection[str], required: Collection[str] = ()
-) -> Callable[[Values], Any]:
+    function: Callable[..., object],
+    role: str,
+    names: Collection[str],
+    required: Collection[str] = (),
+) -> Callable[[Values], Distribution]:
     call = by_keyword(function, role, names)
+    taken = _taken_names(function, role, names)
     for name in required:
-        if name not in call.taken:  # type: ignore[attr-defined]
+        if name not in taken:
             raise InputError(f"hyper has {name!r}, but the {role} takes no such argument.")
 
-    def build(values: Values) -> Any:
+    def build(values: Values) -> Distribution:
         result = call(values)
         if not isinstance(result, Distribution):
             raise InputError(
@@ -68,12 +79,12 @@ def builder(
     return build
 
 
-def layout_of(build: Callable[[Values], Any], hyper: Mapping[str, Any]) -> Layout:
+def layout_of(build: Callable[[Values], Distribution], hyper: Mapping[str, object]) -> Layout:
     """A hyperparameter that is passed on as a simplex or a covariance keeps that form."""
     layout = Layout([Hyperparameter.of(name, value) for name, value in hyper.items()])
     family = Parameterised(build, layout)
 
-    def tied(distribution: Any) -> list[tuple[Any, Any]]:
+    def tied(distribution: Distribution) -> list[tuple[Constraint, Array]]:
         return [(c, value) for _, _, c, value in arguments(distribution) if ties_entries(c)]
 
     kinds = [constraint for constraint, _ in family.inspect(tied)]
@@ -91,6 +102,6 @@ def layout_of(build: Callable[[Values], Any], hyper: Mapping[str, Any]) -> Layou
     return Layout(members)
 
 
-def check_hyper(hyper: Any) -> None:
+def check_hyper(hyper: object) -> None:
     if not isinstance(hyper, Mapping) or not hyper:
         raise InputError("hyper must be a dict from name to value, such as {'scale': 2.5}.")

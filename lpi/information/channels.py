@@ -1,13 +1,15 @@
 """Put a likelihood on a grid, as a table of probabilities."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 from scipy.special import logsumexp, ndtr
 
+from lpi.arrays import Array, Values
 from lpi.distributions.charts import chart
 from lpi.distributions.density import Density
 from lpi.distributions.repair import log_prob
@@ -18,6 +20,9 @@ from lpi.families.integration import Integrator, joint
 from lpi.families.parameterised import Parameterised
 from lpi.families.user_family import builder
 from lpi.runtime.batching import Mapped, each
+
+# From one value of the parameter to the distribution of the data.
+Likelihood = Callable[[Array], Distribution]
 
 _MOST_OUTPUTS = 20_000
 _NEGLIGIBLE = 1e-13
@@ -47,30 +52,33 @@ class InferenceProblem(NamedTuple):
     prior_weights: np.ndarray
 
 
-def model_of(likelihood: Any) -> Callable[[Any], Any]:
+def model_of(likelihood: Likelihood) -> Likelihood:
     """The likelihood, checked to return a distribution."""
     build = builder(lambda theta: likelihood(theta), "likelihood", ["theta"])
     return lambda theta: build({"theta": theta})
 
 
-def integrator_of(build: Callable[[Any], Any], fixed: Any = None) -> Integrator | None:
+def integrator_of(
+    build: Callable[[Values], Distribution], fixed: Values | None = None
+) -> Integrator | None:
     """For a distribution with no hyperparameters; None if it has over two dimensions."""
     family = Parameterised(lambda values: joint(build(values)), Layout([]), fixed)
     return None if family.inspect(chart) is None else Integrator(family)
 
 
-def channel_of(likelihood: Any, inputs: np.ndarray) -> Channel:
+def channel_of(likelihood: Likelihood, inputs: np.ndarray) -> Channel:
     """The outputs are the quadrature nodes of the inputs' equal mixture."""
     model = model_of(likelihood)
-    inputs = inputs[Mapped(lambda theta: is_valid(model(theta)), 1024)(inputs)]
+    valid = Mapped(lambda theta: is_valid(model(theta)), 1024)(inputs)
+    inputs = inputs[valid]
     if not len(inputs):
         raise InputError("The likelihood is not valid anywhere on this support.")
 
-    def log_densities(y: Any) -> Any:
+    def log_densities(y: Array) -> jax.Array:
         values = each(lambda theta: log_prob(model(theta), y), jnp.asarray(inputs))
         return jnp.where(jnp.isnan(values), -jnp.inf, values)
 
-    def mixture(_: Any) -> Any:
+    def mixture(_: Values) -> Density:
         example = model(inputs[len(inputs) // 2])
         return Density(
             lambda y: jax.nn.logsumexp(log_densities(y)), example.support, example.shape()
@@ -83,7 +91,9 @@ def channel_of(likelihood: Any, inputs: np.ndarray) -> Channel:
             "The likelihood's outcomes cannot be put on a grid. Write it for one sufficient "
             "statistic, such as a sum or a mean, and narrow a range of thousands of its sds."
         )
-    outputs, weights = (part[nodes[1] > _NEGLIGIBLE] for part in nodes)
+    outputs, weights = nodes
+    has_mass = weights > _NEGLIGIBLE
+    outputs, weights = outputs[has_mass], weights[has_mass]
     log_density = Mapped(log_densities, 256)(outputs).T
     table = np.exp(log_density - logsumexp(log_density, axis=0)) * weights * len(inputs)
     if np.abs(table.sum(axis=1) - 1).max() > 1e-3:
@@ -94,7 +104,7 @@ def channel_of(likelihood: Any, inputs: np.ndarray) -> Channel:
 
 
 def inference_problem(
-    prior: Any, likelihood: Any, sample_size: float = 1, points: int = 401
+    prior: Distribution, likelihood: Likelihood, sample_size: float = 1, points: int = 401
 ) -> InferenceProblem:
     """The rate-distortion problem of describing a statistic by a parameter, under KL loss.
 
@@ -128,18 +138,19 @@ def inference_problem(
     return InferenceProblem(weights @ channel.table, loss, channel.outputs, channel.inputs, weights)
 
 
-def _highest(model: Callable[[Any], Any], channel: Channel) -> np.ndarray:
+def _highest(model: Likelihood, channel: Channel) -> np.ndarray:
     """Each outcome's greatest log-likelihood over the grid's range, by golden section."""
     evaluate = Mapped(lambda row: log_prob(model(row[0]), row[1]), 1024)
-    best = channel.log_density.argmax(axis=0)
-    low, high = (channel.inputs[np.clip(best + i, 0, len(channel.inputs) - 1)] for i in (-1, 1))
     highest = channel.log_density.max(axis=0)
-    for _ in range(30 if channel.inputs.dtype.kind == "f" else 0):
+    if channel.inputs.dtype.kind != "f":  # nothing lies between integers
+        return highest
+    best, last = channel.log_density.argmax(axis=0), len(channel.inputs) - 1
+    low = channel.inputs[np.maximum(best - 1, 0)]
+    high = channel.inputs[np.minimum(best + 1, last)]
+    for _ in range(30):
         left, right = low + 0.382 * (high - low), low + 0.618 * (high - low)
         at_left, at_right = (evaluate((theta, channel.outputs)) for theta in (left, right))
-        low, high = (
-            np.where(at_left < at_right, left, low),
-            np.where(at_left < at_right, high, right),
-        )
+        rises = at_left < at_right
+        low, high = np.where(rises, left, low), np.where(rises, high, right)
         highest = np.fmax(highest, np.fmax(at_left, at_right))
     return highest

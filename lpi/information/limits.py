@@ -1,7 +1,7 @@
 """The capacity of a channel and the rate-distortion function of a source."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -35,12 +35,22 @@ class RateDistortion:
     `weights` is the distribution of the reproduction. Several slopes or levels add a first axis.
     """
 
-    rate: Any
-    distortion: Any
-    slope: Any
+    rate: np.ndarray
+    distortion: np.ndarray
+    slope: np.ndarray
     weights: np.ndarray = field(repr=False)
-    gap: Any
-    converged: Any
+    gap: np.ndarray
+    converged: np.ndarray
+
+
+class _Solutions(NamedTuple):
+    """Points of a rate-distortion curve, along the first axis."""
+
+    rate: np.ndarray
+    loss: np.ndarray
+    slope: np.ndarray
+    weights: np.ndarray
+    gap: np.ndarray
 
 
 def capacity(channel: ArrayLike, tolerance: float = 1e-9) -> Capacity:
@@ -49,7 +59,7 @@ def capacity(channel: ArrayLike, tolerance: float = 1e-9) -> Capacity:
     table = table[:, table.any(axis=0)]
     negative_entropy = xlogy(table, table).sum(axis=1)
 
-    def objective(weights: np.ndarray, which: Any = None) -> Local:
+    def objective(weights: np.ndarray, which: np.ndarray | None = None) -> Local:
         output = np.maximum(weights @ table, _TINY)
         divergence = negative_entropy - np.log(output) @ table.T
         top = divergence.max(axis=1, keepdims=True)
@@ -94,7 +104,8 @@ def rate_distortion(
     elif np.any(given < 0):
         raise InputError("slope must be 0 or more: it is the λ in exp(−λ loss).")
     else:
-        groups = batch_slices(given.size, 1 + given.size * max(loss.shape) ** 2 // _ENTRIES_AT_ONCE)
+        entries = given.size * max(loss.shape) ** 2
+        groups = batch_slices(given.size, 1 + entries // _ENTRIES_AT_ONCE)
         parts = [_at_slopes(chances, loss, given.ravel()[group], tolerance) for group in groups]
     found = [np.concatenate(part) for part in zip(*parts, strict=True)]
     rate, mean_loss, slopes, weights, gap = (
@@ -106,7 +117,7 @@ def rate_distortion(
 
 def _at_slopes(
     chances: np.ndarray, loss: np.ndarray, slopes: np.ndarray, tolerance: float
-) -> tuple[np.ndarray, ...]:
+) -> _Solutions:
     least = loss.min(axis=1, keepdims=True)
     excess = np.where(np.isfinite(loss), loss - least, 0.0)
     kernels = np.isfinite(loss) * np.exp(-slopes[:, None, None] * excess)
@@ -119,33 +130,34 @@ def _at_slopes(
 
     weights, gap = maximise(objective, len(slopes), loss.shape[1], tolerance)
     # At small slopes any weights are within the tolerance, and one reproduction is the optimum.
-    if np.isfinite(single := chances @ loss).any():
-        corner = np.zeros_like(weights) + (np.arange(loss.shape[1]) == np.argmin(single))
+    single = chances @ loss
+    if np.isfinite(single).any():
+        corner = np.zeros_like(weights)
+        corner[:, np.argmin(single)] = 1.0
         is_optimal = objective(corner, np.arange(len(slopes))).gap < 1e-14
         weights[is_optimal], gap[is_optimal] = corner[is_optimal], 0.0
     totals = np.maximum(kernels @ weights[..., None], _TINY)
     mean_excess = np.sum(kernels * weights[:, None] / totals * excess, axis=2) @ chances
     rate = np.maximum(-slopes * mean_excess - np.log(totals[..., 0]) @ chances, 0)
-    return rate, mean_excess + chances @ least[:, 0], slopes, weights, np.maximum(gap, 0)
+    mean_loss = mean_excess + chances @ least[:, 0]
+    return _Solutions(rate, mean_loss, slopes, weights, np.maximum(gap, 0))
 
 
-def _at_level(
-    chances: np.ndarray, loss: np.ndarray, level: float, tolerance: float
-) -> tuple[np.ndarray, ...]:
+def _at_level(chances: np.ndarray, loss: np.ndarray, level: float, tolerance: float) -> _Solutions:
     lowest = chances @ loss.min(axis=1)
     if level < lowest - 1e-12 * abs(lowest):
         raise InputError(
             f"The level {level:g} is out of reach: the least expected loss is {lowest:g}."
         )
-    tried: dict[float, tuple[np.ndarray, ...]] = {}
+    tried: dict[float, _Solutions] = {}
 
     def excess(log_slope: float) -> float:
         tried[log_slope] = _at_slopes(chances, loss, np.exp([log_slope]), tolerance / 4)
-        return float(tried[log_slope][1][0] - level)
+        return float(tried[log_slope].loss[0] - level)
 
     if excess(-np.inf) <= 0:
         return tried[-np.inf]
-    start = -np.log(tried[-np.inf][1][0] - lowest)
+    start = -np.log(tried[-np.inf].loss[0] - lowest)
     high = next((x for x in start + np.arange(0.0, 40, 2) if excess(x) <= 0), None)
     if high is None:
         return tried[max(tried)]
@@ -153,14 +165,15 @@ def _at_level(
     if low is not None:
         scipy.optimize.brentq(excess, low, high, xtol=1e-7)
     # Sharing time between the two nearest solutions meets the level, even on a straight piece.
-    above = tried[max(x for x, found in tried.items() if found[1][0] > level)]
-    below = tried[min(x for x, found in tried.items() if found[1][0] <= level)]
-    share = (level - below[1][0]) / (above[1][0] - below[1][0])
+    above = tried[max(x for x, found in tried.items() if found.loss[0] > level)]
+    below = tried[min(x for x, found in tried.items() if found.loss[0] <= level)]
+    share = (level - below.loss[0]) / (above.loss[0] - below.loss[0])
     rate, _, slope, weights, _ = (
         share * a + (1 - share) * b for a, b in zip(above, below, strict=True)
     )
-    bound = max(r - gap - s * (level - d) for r, d, s, _, gap in tried.values())
-    return rate, np.array([level]), slope, weights, np.maximum(rate - bound, 0)
+    # Each solution's tangent lies below the curve.
+    bound = max(one.rate - one.gap - one.slope * (level - one.loss) for one in tried.values())
+    return _Solutions(rate, np.array([level]), slope, weights, np.maximum(rate - bound, 0))
 
 
 def _probabilities(name: str, values: ArrayLike, ndim: int) -> np.ndarray:
@@ -173,7 +186,8 @@ def _probabilities(name: str, values: ArrayLike, ndim: int) -> np.ndarray:
     if not np.all(array >= 0):
         raise InputError(f"{name} holds a negative entry or NaN, and so is not probabilities.")
     sums = np.atleast_1d(array.sum(axis=-1))
-    if np.any(wrong := np.abs(sums - 1) > 1e-5):
+    wrong = np.abs(sums - 1) > 1e-5
+    if wrong.any():
         where = f"Row {np.argmax(wrong)} of {name}" if ndim == 2 else name
         raise InputError(f"{where} sums to {sums[np.argmax(wrong)]:.6g}. It must sum to 1.")
     return array / array.sum(axis=-1, keepdims=True)

@@ -1,7 +1,6 @@
 """Mutual information between a parameter and a sample."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +8,15 @@ import numpy as np
 from numpyro.distributions import Distribution
 from scipy.special import xlogy
 
-from lpi.arrays import Values
-from lpi.distributions.charts import chart
+from lpi.arrays import Array, PRNGKey, Seed, Values
+from lpi.distributions.charts import Chart, chart
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.weighting import weighted_by
 from lpi.errors import InputError, warn_of
 from lpi.families.family import as_key
 from lpi.families.integration import Integrator, joint
 from lpi.families.sample import has_sampler
-from lpi.information.channels import channel_of, integrator_of, model_of
+from lpi.information.channels import Likelihood, channel_of, integrator_of, model_of
 from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR, Axis, integrate
 from lpi.numerics.quadrature.cells import Moments
 from lpi.runtime.batching import Mapped, each
@@ -43,26 +42,26 @@ class MutualInformation:
 
 
 def mutual_information(
-    prior: Any, likelihood: Any, num_samples: int = 10_000, rng_key: Any = None
+    prior: Distribution, likelihood: Likelihood, num_samples: int = 10_000, rng_key: Seed = None
 ) -> MutualInformation:
     """Exact for one outcome and a prior of one dimension, or of two with few outcomes."""
     if not isinstance(prior, Distribution):
         raise InputError("prior must be a NumPyro distribution or an lpi.Density.")
     model = model_of(likelihood)
-    integrator = None if hasattr(prior, "atoms") else integrator_of(lambda _: prior)
+    has_atoms = hasattr(prior, "atoms")
+    integrator = None if has_atoms else integrator_of(lambda _: prior)
     log_mass = integrator.scores({}).log_mass[0] if integrator else 0.0
     if np.isposinf(log_mass) or getattr(prior, "proper", True) is False:
         raise InputError(
             "The prior is improper, so it has no mutual information. Bound its support."
         )
-    theta = (
-        prior.atoms[0]
-        if hasattr(prior, "atoms")
-        else np.ones(prior.shape(), int if prior.is_discrete else float)
-    )
+    if has_atoms:
+        theta = prior.atoms[0]
+    else:
+        theta = np.ones(prior.shape(), int if prior.is_discrete else float)
     is_scalar = inspect_traced(lambda x: _is_one_outcome(model(x)), theta)
     value = np.nan
-    if is_scalar and hasattr(prior, "atoms"):
+    if is_scalar and has_atoms:
         table = channel_of(likelihood, prior.atoms).table
         output = prior.weights @ table
         value = prior.weights @ xlogy(table, table).sum(axis=1) - xlogy(output, output).sum()
@@ -79,26 +78,29 @@ def mutual_information(
     return found
 
 
-def _is_one_outcome(member: Any) -> bool:
+def _is_one_outcome(member: Distribution) -> bool:
     box = chart(joint(member))
     return box is not None and len(box.bounds) == 1
 
 
-def _by_quadrature(prior: Any, model: Any, theta: Any, log_mass: float) -> float:
+def _by_quadrature(prior: Distribution, model: Likelihood, theta: Array, log_mass: float) -> float:
     """The mean over outcomes of the posterior's KL from the prior; NaN if not converged."""
 
-    def place(x: Any) -> Any:
-        return chart(joint(model(theta))).place(x)  # type: ignore[union-attr]
+    def outcomes_at(value: Array) -> Chart:
+        box = chart(joint(model(value)))
+        assert box is not None
+        return box
 
-    def log_likelihood(point: Values, value: Any) -> Any:
-        return log_prob(model(value), place(point["x"])[0])
+    def log_likelihood(point: Values, value: Array) -> jax.Array:
+        outcome, _ = outcomes_at(theta).place(point["x"])
+        return log_prob(model(value), outcome)
 
-    def posterior(values: Values) -> Any:
+    def posterior(values: Values) -> Distribution:
         return weighted_by(prior, lambda v: log_likelihood(values, v))
 
     inner: Integrator | None = integrator_of(posterior, {"x": np.ones(1)})
     assert inner is not None
-    ends = compiled(lambda x: jnp.asarray(chart(joint(model(x))).bounds, float))(theta)  # type: ignore[union-attr]
+    ends = compiled(lambda x: jnp.asarray(outcomes_at(x).bounds, float))(theta)
     discrete = inspect_traced(lambda x: bool(model(x).support.is_discrete), theta)
     if inner.dimension == 2 and not (discrete and np.ptp(ends) < _MOST_OUTCOMES_FOR_A_PLANE):
         return np.nan
@@ -126,11 +128,13 @@ def _by_quadrature(prior: Any, model: Any, theta: Any, log_mass: float) -> float
     return float(found.mean[0, 0] - 1) if is_sound else np.nan
 
 
-def _by_monte_carlo(prior: Any, model: Any, count: int, key: Any) -> MutualInformation:
+def _by_monte_carlo(
+    prior: Distribution, model: Likelihood, count: int, key: PRNGKey
+) -> MutualInformation:
     """The marginal density is a mean over prior draws. Leaving out the draw that made the outcome
     gives an upper bound, and counting it a lower one."""
 
-    def can_sample(_: Any) -> bool:
+    def can_sample(_: Array) -> bool:
         return has_sampler(prior) and has_sampler(model(repaired(prior).sample(jax.random.key(0))))
 
     if not inspect_traced(can_sample, 0):
@@ -139,16 +143,18 @@ def _by_monte_carlo(prior: Any, model: Any, count: int, key: Any) -> MutualInfor
             "samplers for the prior and the likelihood. Give each Density its sample=."
         )
 
-    def terms(key: Any, others: Any) -> Any:
+    def terms(key: PRNGKey, others: Array) -> jax.Array:
         first, second = jax.random.split(key)
         member = model(repaired(prior).sample(first))
         y = repaired(member).sample(second)
         ratios = each(lambda theta: log_prob(model(theta), y), others) - log_prob(member, y)
         total, size = jax.nn.logsumexp(ratios), len(others)
-        return jnp.stack([np.log(size + 1) - jnp.logaddexp(total, 0), np.log(size) - total])
+        lower = np.log(size + 1) - jnp.logaddexp(total, 0)
+        upper = np.log(size) - total
+        return jnp.stack([lower, upper])
 
     @compiled
-    def draws(key: Any) -> Any:
+    def draws(key: PRNGKey) -> tuple[PRNGKey, Array]:
         first, second = jax.random.split(key)
         return jax.random.split(first, count), repaired(prior).sample(second, (_INNER_DRAWS[-1],))
 
@@ -160,7 +166,8 @@ def _by_monte_carlo(prior: Any, model: Any, count: int, key: Any) -> MutualInfor
         if upper - lower < error:
             break
     is_tight = upper - lower < 0.02 + 0.05 * lower
-    value, error = (
-        ((lower + upper) / 2, error + (upper - lower) / 2) if is_tight else (np.nan, np.nan)
-    )
+    if is_tight:
+        value, error = (lower + upper) / 2, error + (upper - lower) / 2
+    else:
+        value = error = np.nan
     return MutualInformation(value, error, "monte_carlo", (lower, upper))

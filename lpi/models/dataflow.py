@@ -7,10 +7,10 @@ latent scale before anything else is done to it, on every path. The `z` of `2.5 
 import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 
 class Use(enum.Enum):
@@ -59,7 +59,7 @@ class Dataflow:
     def __init__(self, latents: Mapping[str, Latent]) -> None:
         self.latents = latents
 
-    def outputs(self, jaxpr: Any, names: Sequence[str]) -> list[Flow]:
+    def outputs(self, jaxpr: Jaxpr, names: Sequence[str]) -> list[Flow]:
         """The flow into each output of a jaxpr whose inputs have these names."""
         inputs = [
             Flow({name: Use.BARE}, self.latents[name].scale) if name in self.latents else Flow()
@@ -67,10 +67,10 @@ class Dataflow:
         ]
         return self._jaxpr(jaxpr, inputs, 1)
 
-    def _jaxpr(self, jaxpr: Any, inputs: Sequence[Flow], trips: int) -> list[Flow]:
+    def _jaxpr(self, jaxpr: Jaxpr, inputs: Sequence[Flow], trips: int) -> list[Flow]:
         known = dict(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(atom: Any) -> Flow:
+        def read(atom: Var | Literal) -> Flow:
             if isinstance(atom, Literal):
                 return Flow(is_zero=not np.any(atom.val), is_uniform=_size(atom) == 1)
             return known.get(atom, Flow(is_uniform=_size(atom) == 1))
@@ -80,7 +80,7 @@ class Dataflow:
             known.update(zip(equation.outvars, flows, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: Any, inputs: list[Flow], trips: int) -> list[Flow]:
+    def _equation(self, equation: JaxprEqn, inputs: list[Flow], trips: int) -> list[Flow]:
         name, count = equation.primitive.name, len(equation.outvars)
         inner = list(jaxprs_in_params(equation.params))
         if equation.params.get("name") == "softplus":
@@ -89,16 +89,14 @@ class Dataflow:
             branches = [self._jaxpr(branch, inputs[1:], trips) for branch in inner]
             choice = _selector(inputs[:1])
             return [_merge([*flows, choice]) for flows in zip(*branches, strict=True)]
-        if len(inner) == 1 and (len(inner[0].invars), len(inner[0].outvars)) == (
-            len(inputs),
-            count,
-        ):
+        is_call = len(inner) == 1 and len(inner[0].invars) == len(inputs)
+        if is_call and len(inner[0].outvars) == count:
             if name == "scan":
                 return self._scan(equation, inner[0], inputs, trips)
             return self._jaxpr(inner[0], inputs, trips)
         return [self._primitive(name, equation, inputs, trips)] * count
 
-    def _primitive(self, name: str, equation: Any, inputs: list[Flow], trips: int) -> Flow:
+    def _primitive(self, name: str, equation: JaxprEqn, inputs: list[Flow], trips: int) -> Flow:
         is_data = [np.issubdtype(_dtype(atom), np.inexact) for atom in equation.invars]
         data = [flow for flow, kept in zip(inputs, is_data, strict=True) if kept]
         indices = _selector([flow for flow, kept in zip(inputs, is_data, strict=True) if not kept])
@@ -118,8 +116,9 @@ class Dataflow:
             is_positive = name in _HOMOGENEOUS_POSITIVE
             return Flow(uses, inputs[0].scale or (own if is_positive else None))
         is_exponential = name in ("exp", "exp2") or (name == "pow" and not inputs[0].uses)
-        scale = Scale(1, True) if name == "cholesky" else own if is_exponential else None
-        return _spoil(inputs)._replace(scale=scale)
+        if name == "cholesky":
+            return _spoil(inputs)._replace(scale=Scale(1, is_matrix=True))
+        return _spoil(inputs)._replace(scale=own if is_exponential else None)
 
     def _product(self, first: Flow, second: Flow, elementwise: bool) -> Flow:
         def after(name: str, use: Use, factor: Flow) -> Use:
@@ -170,7 +169,7 @@ class Dataflow:
         is_zero = first.is_zero and second.is_zero
         return Flow(_join(sides), _common_scale(varying), is_zero, not varying)
 
-    def _scan(self, equation: Any, body: Any, inputs: list[Flow], trips: int) -> list[Flow]:
+    def _scan(self, equation: JaxprEqn, body: Jaxpr, inputs: list[Flow], trips: int) -> list[Flow]:
         # Told apart by rank, since JAX versions name the counts differently.
         carried = _unstacked(equation.outvars, body.outvars)
         start = _unstacked(equation.invars, body.invars) - carried
@@ -185,8 +184,8 @@ class Dataflow:
         return outputs
 
 
-def _unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+def _unstacked(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> int:
+    return sum(len(_shape(a)) == len(_shape(b)) for a, b in zip(outer, inner, strict=True))
 
 
 def _merge(flows: Sequence[Flow]) -> Flow:
@@ -218,13 +217,17 @@ def _spoil(flows: Sequence[Flow]) -> Flow:
     return Flow({name: Use.OTHER if use in _OPEN else use for name, use in uses.items()})
 
 
-def _size(atom: Any) -> int:
-    return math.prod(getattr(atom.aval, "shape", ()))
+def _size(atom: Var | Literal) -> int:
+    return math.prod(_shape(atom))
 
 
-def _dtype(atom: Any) -> Any:
+def _shape(atom: Var | Literal) -> tuple[int, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def _dtype(atom: Var | Literal) -> np.dtype:
     dtype = getattr(atom.aval, "dtype", None)
-    return dtype if isinstance(dtype, np.dtype) else np.int32
+    return dtype if isinstance(dtype, np.dtype) else np.dtype(np.int32)
 
 
 def _selector(flows: Sequence[Flow]) -> Flow:

@@ -37,10 +37,11 @@ def maximise(
     best, gaps = weights.copy(), here.gap.copy()
     slack = here.gradient.max(axis=1, keepdims=True) - here.gradient + here.gap[:, None] + tolerance
     for _ in range(_NEWTON_STEPS):
-        if not (open_ := gaps[which] > tolerance).any():
+        is_open = gaps[which] > tolerance
+        if not is_open.any():
             break
-        which, weights, slack = which[open_], weights[open_], slack[open_]
-        here = Local(*(part[open_] for part in here))
+        which, weights, slack = which[is_open], weights[is_open], slack[is_open]
+        here = Local(*(part[is_open] for part in here))
         weights, slack = _newton_step(weights, slack, here, tolerance)
         here = objective(weights, which)
         better = here.gap < gaps[which]

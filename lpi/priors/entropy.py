@@ -4,27 +4,36 @@ Each is exp(base(θ) + η·features(θ)), with η found by Newton's method on th
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
+from lpi.arrays import Array, PyTree
 from lpi.errors import InputError
+from lpi.information.channels import Likelihood
 from lpi.numerics.newton import Local, implicit, least_squares, minimise
 from lpi.numerics.quadrature.fixed_rule import Frame, constrain, first_frame
 from lpi.priors import outcomes
 from lpi.priors.jeffreys import FromLikelihood
-from lpi.priors.numerical import Normalised, NumericalPrior, Space, normalise
-from lpi.priors.outcomes import Likelihood
+from lpi.priors.numerical import Normalised, NumericalPrior, Space, Support, normalise
 from lpi.priors.solving import as_floats, is_traced, solve
 
-Features = Callable[[Any], Any] | Sequence[Callable[[Any], Any]]
+Features = Callable[[Array], PyTree] | Sequence[Callable[[Array], ArrayLike]]
 
 # With η = 0 an unbounded support has no finite mass, so it is opened in stages, measured in scales.
 _WINDOWS = np.array([4.0, 6.0, 12.0, 50.0, 1e3, np.inf, np.inf])
 _MOST_ROUNDS = 30
+
+
+class _Search(NamedTuple):
+    frame: Frame
+    eta: Array
+    level: jax.Array | int  # which of the windows is open
+    rounds: int
 
 
 class MaxEntropy(NumericalPrior):
@@ -35,7 +44,11 @@ class MaxEntropy(NumericalPrior):
     pytree_aux_fields = ("features", "likelihood")
 
     def __init__(
-        self, features: Features, targets: Any, support: Any, likelihood: Likelihood | None = None
+        self,
+        features: Features,
+        targets: ArrayLike,
+        support: Support,
+        likelihood: Likelihood | None = None,
     ) -> None:
         self.features = features if callable(features) else tuple(features)
         self.targets, self.likelihood = as_floats(targets).reshape(-1), likelihood
@@ -49,46 +62,48 @@ class MaxEntropy(NumericalPrior):
             )
         super().__init__(space, found)
 
-    def log_kernel(self, value: Any) -> Any:
+    def log_kernel(self, value: Array) -> Array:
         return _base(self.likelihood, value) + _vector(self.features, value) @ self.multipliers
 
 
 class MaxDataInformation(FromLikelihood):
-    def __init__(self, likelihood: Likelihood, support: Any) -> None:
+    def __init__(self, likelihood: Likelihood, support: Support) -> None:
         super().__init__(likelihood, Space.of(support), _base)
 
-    def log_kernel(self, value: Any) -> Any:
+    def log_kernel(self, value: Array) -> Array:
         return _base(self.likelihood, value)
 
 
-def _base(likelihood: Likelihood | None, theta: Any) -> Any:
+def _base(likelihood: Likelihood | None, theta: Array) -> Array:
     return jnp.zeros(()) if likelihood is None else -outcomes.entropy(likelihood, theta)
 
 
-def _vector(features: Features, theta: Any) -> Any:
+def _vector(features: Features, theta: Array) -> jax.Array:
     found = features(theta) if callable(features) else [feature(theta) for feature in features]
     return jnp.concatenate([jnp.ravel(jnp.asarray(x, float)) for x in jax.tree.leaves(found)])
 
 
 def _solve(
-    features: Features, likelihood: Likelihood | None, space: Space, targets: Any
-) -> tuple[Any, Normalised]:
+    features: Features, likelihood: Likelihood | None, space: Space, targets: Array
+) -> tuple[jax.Array, Normalised]:
     grid, still = space.grid, jax.lax.stop_gradient(targets)
     count = len(_vector(features, space.value(jnp.ones(len(space.bounds)))))
     if count != len(targets):
         raise InputError(f"There are {count} features and {len(targets)} targets. Give one each.")
     is_enumerated = space.discrete and bool(np.all(np.diff(space.bounds) < grid.size))
 
-    def dual_on(frame: Frame, window: Any, goal: Any) -> Callable[[Any], tuple[Local, Any]]:
+    def dual_on(
+        frame: Frame, window: Array | float, goal: Array
+    ) -> Callable[[Array], tuple[Local, jax.Array]]:
         rule = grid.rule(frame)
         base = grid.weigh(lambda x: _base(likelihood, space.value(x)), rule)
         gaps = jax.vmap(lambda x: _vector(features, space.value(x)))(rule.x)
-        alive = jnp.isfinite(gaps).all(axis=1) & (
-            is_enumerated | (jnp.abs(rule.offsets) <= window).all(axis=1)
-        )
-        base, gaps = jnp.where(alive, base, -jnp.inf), jnp.where(alive[:, None], gaps, 0.0) - goal
+        in_window = is_enumerated | (jnp.abs(rule.offsets) <= window).all(axis=1)
+        alive = jnp.isfinite(gaps).all(axis=1) & in_window
+        base = jnp.where(alive, base, -jnp.inf)
+        gaps = jnp.where(alive[:, None], gaps, 0.0) - goal
 
-        def local(eta: Any) -> tuple[Local, Any]:
+        def local(eta: Array) -> tuple[Local, jax.Array]:
             log_mass = base + gaps @ eta
             weights = jax.nn.softmax(log_mass)[:, None]
             counted = jnp.where(weights > 0, gaps, 0.0)
@@ -98,7 +113,7 @@ def _solve(
 
         return local
 
-    def widen(state: Any) -> Any:
+    def widen(state: _Search) -> _Search:
         frame, eta, level, rounds = state
         local = dual_on(frame, jnp.asarray(_WINDOWS)[level], still)
         eta, converged = minimise(lambda x: jax.lax.stop_gradient(local(x)[0]), eta)
@@ -107,19 +122,22 @@ def _solve(
         converged &= jnp.all(jnp.abs(gap) < 1e-3 * jnp.sqrt(jnp.diagonal(curvature)))
         moved = grid.recentre(frame, grid.rule(frame), log_mass)
         moved = moved._replace(scale=jnp.where(converged, moved.scale, 3 * frame.scale))
-        return moved, jnp.where(converged, eta, 0.0), jnp.where(converged, level + 1, 0), rounds + 1
+        eta, next_level = jnp.where(converged, eta, 0.0), jnp.where(converged, level + 1, 0)
+        return _Search(moved, eta, next_level, rounds + 1)
 
-    def unfinished(state: Any) -> Any:
-        return (state[2] < len(_WINDOWS)) & (state[3] < _MOST_ROUNDS)
+    def unfinished(state: _Search) -> jax.Array | bool:
+        return (state.level < len(_WINDOWS)) & (state.rounds < _MOST_ROUNDS)
 
-    start = (jax.lax.stop_gradient(_first_guess(features, space, still)), jnp.zeros(count), 0, 0)
+    first = jax.lax.stop_gradient(_first_guess(features, space, still))
+    start = _Search(first, jnp.zeros(count), level=0, rounds=0)
     frame, eta, level, _ = jax.lax.while_loop(unfinished, widen, start)
-    eta = implicit(eta, *dual_on(frame, np.inf, targets)(eta)[0][1:])
+    there, _ = dual_on(frame, np.inf, targets)(eta)
+    eta = implicit(eta, there.gradient, there.curvature)
     eta = jnp.where(level == len(_WINDOWS), eta, jnp.nan)
     return eta, normalise(space, lambda t: _base(likelihood, t) + _vector(features, t) @ eta, frame)
 
 
-def _first_guess(features: Features, space: Space, targets: Any) -> Frame:
+def _first_guess(features: Features, space: Space, targets: Array) -> Frame:
     """A Normal in the unconstrained coordinates that roughly meets the targets."""
     frame, size = first_frame(space.bounds), len(space.bounds)
     if space.discrete:
@@ -129,20 +147,18 @@ def _first_guess(features: Features, space: Space, targets: Any) -> Frame:
     weights = np.prod(np.meshgrid(*[weights / weights.sum()] * size), axis=0).ravel()
     unit = jnp.where(targets == 0, 1.0, jnp.abs(targets))
 
-    def residuals(guess: Any) -> Any:
-        x = constrain(guess[:size] + jnp.exp(guess[size:]) * z, *frame.bounds.T)[0]
+    def residuals(guess: Array) -> jax.Array:
+        x, _ = constrain(guess[:size] + jnp.exp(guess[size:]) * z, *frame.bounds.T)
         mean = weights @ jax.vmap(lambda one: _vector(features, space.value(one)))(x)
-        return jnp.append(
-            jnp.arcsinh(mean / unit) - jnp.arcsinh(targets / unit), 1e-7 * guess[size:]
-        )
+        misfit = jnp.arcsinh(mean / unit) - jnp.arcsinh(targets / unit)
+        return jnp.append(misfit, 1e-7 * guess[size:])
 
-    guess, _ = minimise(
-        lambda x: jax.lax.stop_gradient(least_squares(residuals)(x)), jnp.zeros(2 * size), most=200
-    )
+    local = least_squares(residuals)
+    guess, _ = minimise(lambda x: jax.lax.stop_gradient(local(x)), jnp.zeros(2 * size), most=200)
     return Frame(frame.bounds, guess[:size], jnp.exp(guess[size:]))
 
 
-def max_entropy(features: Features, targets: Any, support: Any) -> MaxEntropy:
+def max_entropy(features: Features, targets: ArrayLike, support: Support) -> MaxEntropy:
     """The prior of greatest entropy under which E[features(θ)] equals `targets`.
 
     Args:
@@ -152,7 +168,10 @@ def max_entropy(features: Features, targets: Any, support: Any) -> MaxEntropy:
 
 
 def max_data_information(
-    likelihood: Likelihood, support: Any, features: Features | None = None, targets: Any = None
+    likelihood: Likelihood,
+    support: Support,
+    features: Features | None = None,
+    targets: ArrayLike | None = None,
 ) -> Distribution:
     """Zellner's prior, proportional to exp(−entropy of the data given θ), under any constraints.
 
@@ -160,6 +179,6 @@ def max_data_information(
     """
     if (features is None) != (targets is None):
         raise InputError("Give features and targets together, or neither.")
-    if features is None:
+    if features is None or targets is None:
         return MaxDataInformation(likelihood, support)
     return MaxEntropy(features, targets, support, likelihood)

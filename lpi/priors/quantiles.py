@@ -2,16 +2,17 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution, biject_to, constraints
 from scipy.special import ndtri
 
+from lpi.arrays import Array, Values
 from lpi.distributions.structure import bounds, within_bounds
 from lpi.errors import InputError
 from lpi.numerics.newton import implicit, minimise, squares
@@ -27,7 +28,10 @@ _FAR = -ndtri(_SATURATED)
 
 
 def from_quantiles(
-    family: Any, quantiles: Mapping[float, Any], tolerance: float = 1e-5, **fixed: float
+    family: type[Distribution],
+    quantiles: Mapping[float, ArrayLike],
+    tolerance: float = 1e-5,
+    **fixed: float,
 ) -> Distribution:
     """The member of `family`, such as `dist.Gamma`, that has these quantiles.
 
@@ -45,12 +49,14 @@ def from_quantiles(
     values = as_floats([quantiles[level] for level in levels])
     if values.ndim != 1:
         raise InputError("Each quantile must be one number. For many at once, use jax.vmap.")
-    kind: Any = family
+    kind: type = family
     return _elicited(kind, levels, tuple(sorted(fixed.items())), tolerance)(values)
 
 
 @cache
-def _elicited(family: Any, levels: tuple[float, ...], fixed: Fixed, tolerance: float) -> type:
+def _elicited(
+    family: type[Distribution], levels: tuple[float, ...], fixed: Fixed, tolerance: float
+) -> type:
     """A subclass whose one argument is the answers, so that they are its hyperparameters."""
     free = _free_arguments(family, fixed)
     if len(levels) < len(free):
@@ -64,7 +70,7 @@ def _elicited(family: Any, levels: tuple[float, ...], fixed: Fixed, tolerance: f
         arg_constraints = family.arg_constraints | {"quantiles": constraints.real_vector}
         pytree_data_fields = ("quantiles", "misfit")
 
-        def __init__(self, quantiles: Any) -> None:
+        def __init__(self, quantiles: ArrayLike) -> None:
             self.quantiles = quantiles = as_floats(quantiles)
             if not is_traced(quantiles) and not np.all(np.diff(quantiles) > 0):
                 raise InputError(f"The quantiles at {levels} must increase; they are {quantiles}.")
@@ -80,7 +86,9 @@ def _elicited(family: Any, levels: tuple[float, ...], fixed: Fixed, tolerance: f
     return Elicited
 
 
-def _misfit_message(family: type, levels: Any, quantiles: np.ndarray, misfit: np.ndarray) -> str:
+def _misfit_message(
+    family: type, levels: tuple[float, ...], quantiles: Array, misfit: np.ndarray
+) -> str:
     start = f"No {family.__name__} was found with the quantiles {quantiles} at {levels}"
     if not np.isfinite(misfit).all():
         return f"{start}. Check that they lie inside its support."
@@ -91,12 +99,14 @@ def _misfit_message(family: type, levels: Any, quantiles: np.ndarray, misfit: np
     )
 
 
-def _free_arguments(family: Any, fixed: Fixed) -> list[str]:
+def _free_arguments(family: type[Distribution], fixed: Fixed) -> list[str]:
     named = inspect.signature(family.__init__).parameters
     return [name for name in named if name in family.arg_constraints and name not in dict(fixed)]
 
 
-def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any) -> tuple[Any, Any]:
+def _solve(
+    family: type[Distribution], levels: tuple[float, ...], fixed: Fixed, quantiles: Array
+) -> tuple[Values, jax.Array]:
     free, still = _free_arguments(family, fixed), jax.lax.stop_gradient(quantiles)
     goal, kinds = ndtri(levels), [family.arg_constraints[name] for name in free]
     if any(constraints.is_dependent(kind) or kind.event_dim or kind.is_discrete for kind in kinds):
@@ -115,23 +125,23 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
 
     still_scale = spread * jnp.exp(constrain(u, lower, upper)[1])
 
-    def arguments(x: Any) -> dict[str, Any]:
+    def arguments(x: Array) -> Values:
         # A real argument is a location, and is measured from the answers in their own units.
         return {
             name: middle + spread * one if kind is constraints.real else biject_to(kind)(one)
             for name, kind, one in zip(free, kinds, x, strict=True)
         }
 
-    def member(x: Any) -> Any:
+    def member(x: Array) -> Distribution:
         return family(**arguments(x), **dict(fixed), validate_args=False)
 
-    def density_gaps(x: Any) -> Any:
+    def density_gaps(x: Array) -> jax.Array:
         """Against a Normal in the unconstrained scale. Unlike a cdf, this never saturates."""
         probes, log_jacobian = constrain(middle + spread * _PROBES, lower, upper)
         wanted = jax.scipy.stats.norm.logpdf(_PROBES) - jnp.log(spread) - log_jacobian
         return jnp.arcsinh(member(x).log_prob(probes) - wanted)
 
-    def residuals(x: Any, answers: Any = still) -> Any:
+    def residuals(x: Array, answers: Array = still) -> jax.Array:
         """On the probit scale. The density carries the derivative in the answers."""
         log_density = member(x).log_prob(still)
         below = member(x).cdf(still) + jnp.exp(log_density) * (answers - still)
@@ -141,18 +151,17 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
         probit = jax.scipy.special.ndtri(jnp.where(is_clear, below, 0.5))
         return jnp.where(is_clear, probit, jnp.sign(below - 0.5) * far) - goal
 
-    def badness(x: Any) -> Any:
+    def badness(x: Array) -> jax.Array:
         is_inside = within_bounds(member(x), still).all()
-        return jnp.where(
-            is_inside, jnp.nan_to_num(jnp.sum(density_gaps(x) ** 2), nan=np.inf), np.inf
-        )
+        distance = jnp.nan_to_num(jnp.sum(density_gaps(x) ** 2), nan=np.inf)
+        return jnp.where(is_inside, distance, np.inf)
 
     # Shapes, scales and rates are near powers of the answers' centre and spread.
     guesses = jnp.append(_POWERS @ jnp.stack([middle, jnp.log(spread)]), u[0] - spread / 4)
     axes = (jnp.zeros(1) if kind is constraints.real else guesses for kind in kinds)
     starts = jnp.stack(jnp.meshgrid(*axes), axis=-1).reshape(-1, len(free))
-    x = starts[jnp.argmin(jax.vmap(badness)(starts))]
-    x, converged = minimise(lambda y: squares(*_with_slopes(residuals, y)), x, tolerance=1e-20)
+    start = starts[jnp.argmin(jax.vmap(badness)(starts))]
+    x, converged = minimise(lambda y: squares(*_with_slopes(residuals, y)), start, tolerance=1e-20)
     gaps, slopes = _with_slopes(lambda y: residuals(y, quantiles), x)
     _, gradient, curvature = squares(gaps, slopes)
     if len(levels) > len(free):
@@ -165,8 +174,9 @@ def _solve(family: Any, levels: tuple[float, ...], fixed: Fixed, quantiles: Any)
     return arguments(implicit(x, gradient, curvature)), jnp.where(is_sound, misfit, jnp.nan)
 
 
-def _with_slopes(function: Any, x: Any) -> tuple[Any, Any]:
+def _with_slopes(function: Callable[[Array], Array], x: Array) -> tuple[jax.Array, jax.Array]:
     """By central differences: most distribution functions have no derivative in JAX."""
     step, size = jnp.finfo(x.dtype).eps ** (1 / 3), len(x)
     values = jax.vmap(function)(x + step * np.vstack([np.zeros(size), np.eye(size), -np.eye(size)]))
-    return values[0], (values[1 : size + 1] - values[size + 1 :]).T / (2 * step)
+    ahead, behind = values[1 : size + 1], values[size + 1 :]
+    return values[0], (ahead - behind).T / (2 * step)

@@ -1,17 +1,18 @@
 """The prior that attains a channel's capacity. It is discrete, even for a continuous parameter."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from lpi.arrays import Array, PRNGKey
 from lpi.errors import InputError
-from lpi.information.channels import channel_of
+from lpi.information.channels import Likelihood, channel_of
 from lpi.information.limits import capacity
-from lpi.priors.numerical import Space
-from lpi.priors.outcomes import Likelihood
+from lpi.priors.numerical import Space, Support
 from lpi.priors.supports import OnAtoms
 
 _POINTS = {1: 601, 2: 41}
@@ -44,15 +45,15 @@ class Reference(Distribution):
     def variance(self) -> np.ndarray:
         return self.weights @ (self.atoms - self.mean) ** 2
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: ArrayLike) -> jax.Array:
         index, is_atom = self._support.nearest(value)
         return jnp.where(is_atom, jnp.log(self.weights)[index], -jnp.inf)
 
-    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return jax.random.choice(key, self._support.atoms, sample_shape, p=self.weights)
 
 
-def reference(likelihood: Likelihood, support: Any) -> Reference:
+def reference(likelihood: Likelihood, support: Support | Array | Sequence[float]) -> Reference:
     """The prior under which the data say most about the parameter.
 
     Args:
@@ -66,9 +67,8 @@ def reference(likelihood: Likelihood, support: Any) -> Reference:
         channel = channel_of(likelihood, points)
     found = capacity(channel.table, tolerance=1e-10)
     kept = found.weights > _LEAST_WEIGHT
-    return Reference(
-        channel.inputs[kept], found.weights[kept] / found.weights[kept].sum(), found.value
-    )
+    weights = found.weights[kept]
+    return Reference(channel.inputs[kept], weights / weights.sum(), found.value)
 
 
 def _grid(space: Space) -> np.ndarray:

@@ -1,19 +1,22 @@
 """Two supports that NumPyro lacks, each with the map that NUTS needs."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
+from numpyro.distributions.constraints import Constraint
 
+from lpi.arrays import Array, PyTree
 from lpi.numerics.quadrature.fixed_rule import constrain
 
 
 class _Static:
     """Its arrays are constants, not leaves."""
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
         return (), ((), dict(vars(self)))
 
 
@@ -23,13 +26,13 @@ class Box(_Static, constraints.Constraint):
     event_dim = 1
     is_box = True
 
-    def __init__(self, bounds: Any) -> None:
+    def __init__(self, bounds: Sequence[tuple[float, float]]) -> None:
         self.lower_bound, self.upper_bound = map(tuple, np.transpose(bounds).tolist())
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         return ((x > np.array(self.lower_bound)) & (x < np.array(self.upper_bound))).all(-1)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: Array) -> Array:
         return _ToBox(self)(jnp.zeros(jnp.shape(prototype)))
 
 
@@ -40,20 +43,20 @@ class _ToBox(_Static, transforms.Transform):
         self.box = box
 
     @property
-    def codomain(self) -> Any:
+    def codomain(self) -> Constraint:
         return self.box
 
-    def __call__(self, u: Any) -> Any:
+    def __call__(self, u: Array) -> Array:
         return constrain(u, *self._ends())[0]
 
-    def _inverse(self, x: Any) -> Any:
+    def _inverse(self, x: Array) -> jax.Array:
         lower, upper = self._ends()
         above, below = (
             jnp.log(jnp.where(np.isfinite(end), abs(x - end), 1)) for end in (lower, upper)
         )
         return jnp.where(np.isfinite(lower) | np.isfinite(upper), above - below, x)
 
-    def log_abs_det_jacobian(self, u: Any, x: Any, intermediates: Any = None) -> Any:
+    def log_abs_det_jacobian(self, u: Array, x: Array, intermediates: PyTree = None) -> jax.Array:
         return constrain(u, *self._ends())[1].sum(-1)
 
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
@@ -64,10 +67,8 @@ class OnAtoms(_Static, constraints.Constraint):
     """A finite set of real points. NUTS moves in a logistic variable, whose quantile picks one."""
 
     def __init__(self, atoms: np.ndarray, weights: np.ndarray) -> None:
-        self.rows, self.weights = (
-            tuple(map(tuple, atoms.reshape(len(atoms), -1).tolist())),
-            tuple(weights.tolist()),
-        )
+        self.rows = tuple(map(tuple, atoms.reshape(len(atoms), -1).tolist()))
+        self.weights = tuple(weights.tolist())
         self.shape = atoms.shape[1:]
 
     @property
@@ -78,18 +79,17 @@ class OnAtoms(_Static, constraints.Constraint):
     def atoms(self) -> jax.Array:
         return jnp.array(self.rows).reshape(-1, *self.shape)
 
-    def nearest(self, x: Any) -> tuple[Any, Any]:
+    def nearest(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The nearest atom's index, and whether `x` is that atom but for rounding."""
         rows = np.array(self.rows)
-        gaps = jnp.abs(
-            jnp.reshape(x, (*jnp.shape(x)[: jnp.ndim(x) - self.event_dim], 1, -1)) - rows
-        )
-        return gaps.max(-1).argmin(-1), gaps.max(-1).min(-1) <= 1e-6 * np.abs(rows).max()
+        leading = jnp.shape(x)[: jnp.ndim(x) - self.event_dim]
+        distances = jnp.abs(jnp.reshape(x, (*leading, 1, -1)) - rows).max(-1)
+        return distances.argmin(-1), distances.min(-1) <= 1e-6 * np.abs(rows).max()
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         return self.nearest(x)[1]
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: Array) -> Array:
         return jnp.broadcast_to(self.atoms[0], jnp.shape(prototype))
 
 
@@ -100,18 +100,20 @@ class _ToAtoms(_Static, transforms.Transform):
         self.support = support
 
     @property
-    def codomain(self) -> Any:
+    def codomain(self) -> Constraint:
         return self.support
 
-    def __call__(self, u: Any) -> Any:
+    def __call__(self, u: Array) -> Array:
         edges = np.cumsum(self.support.weights)[:-1]
         return self.support.atoms[jnp.searchsorted(jnp.asarray(edges), jax.nn.sigmoid(u))]
 
-    def _inverse(self, x: Any) -> Any:
+    def _inverse(self, x: Array) -> jax.Array:
         weights = np.array(self.support.weights)
-        return jax.scipy.special.logit(np.cumsum(weights) - weights / 2)[self.support.nearest(x)[0]]
+        middles = np.cumsum(weights) - weights / 2
+        index, _ = self.support.nearest(x)
+        return jax.scipy.special.logit(middles)[index]
 
-    def log_abs_det_jacobian(self, u: Any, x: Any, intermediates: Any = None) -> Any:
+    def log_abs_det_jacobian(self, u: Array, x: Array, intermediates: PyTree = None) -> jax.Array:
         own = jnp.log(jnp.array(self.support.weights))[self.support.nearest(x)[0]]
         return jax.nn.log_sigmoid(u) + jax.nn.log_sigmoid(-u) - own
 

@@ -1,15 +1,15 @@
 """Find an index that is out of range. JAX would silently read the last entry in its place."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
+from lpi.arrays import PyTree
 from lpi.runtime.compiling import compiled, equations
 from lpi.runtime.precision import float64
 
 
-def index_out_of_range(function: Callable[..., Any], *arguments: Any) -> str:
+def index_out_of_range(function: Callable[..., PyTree], *arguments: PyTree) -> str:
     """What is wrong with the first such index at these arguments; empty if there is none."""
     with float64():
         jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
@@ -18,5 +18,6 @@ def index_out_of_range(function: Callable[..., Any], *arguments: Any) -> str:
     from jax.experimental import checkify
 
     checked = checkify.checkify(function, checkify.index_checks)
-    message = compiled(lambda *given: checked(*given)[0])(*arguments).get() or ""
+    error = compiled(lambda *given: checked(*given)[0])(*arguments)
+    message = error.get() or ""
     return message.rpartition(": ")[2].strip(" .")

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
+from lpi.arrays import Array, PyTree
 from lpi.runtime import patches
+
+_Answer = TypeVar("_Answer")
+_Tree = TypeVar("_Tree")
 
 
 @contextmanager
@@ -30,7 +36,7 @@ def float64() -> AbstractContextManager[None]:
     return precision(True)
 
 
-def inspect_traced(function: Callable[..., Any], *arguments: Any) -> Any:
+def inspect_traced(function: Callable[..., _Answer], *arguments: PyTree) -> _Answer:
     """What `function` says of abstract arguments: types and shapes, with nothing compiled."""
     found = []
     with float64():
@@ -38,19 +44,19 @@ def inspect_traced(function: Callable[..., Any], *arguments: Any) -> Any:
     return found[0]
 
 
-def widen(value: Any) -> Any:
+def widen(value: ArrayLike) -> Array:
     """A floating array as float64; any other as it is."""
     if not isinstance(value, jax.core.Tracer):
         value = np.asarray(value)
     return value.astype(np.float64) if np.issubdtype(value.dtype, np.floating) else value
 
 
-def namespace(*arrays: Any) -> Any:
+def namespace(*arrays: object) -> ModuleType:
     """NumPy for host arrays, so that small work compiles nothing, and `jax.numpy` otherwise."""
     return jax.numpy if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
-def settled(tree: Any) -> Any:
+def settled(tree: _Tree) -> _Tree:
     """Computed once. XLA would otherwise fuse it into each of its uses, and repeat the work."""
     leaves = jax.tree.leaves(tree)
     return tree if namespace(*leaves) is np else jax.lax.optimization_barrier(tree)

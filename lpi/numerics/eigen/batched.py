@@ -7,16 +7,16 @@ iteration. They run in JAX or, where that many operations would compile too slow
 """
 
 import functools
-import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
+from lpi.arrays import Array
 from lpi.numerics.eigen.dense import RANK_TOLERANCE, leading_sign, spectrum
 from lpi.runtime.precision import namespace, settled
 
-Vector = list[Any]
+Vector = list[Array]
 Matrix = list[Vector]
 
 MOST_COMPILED = 5
@@ -31,7 +31,8 @@ def top_pairs(fisher: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.nda
     values, directions = np.full(count, np.nan), np.full((count, size), np.nan)
     if size > _MOST_ELEMENTWISE or count < size**2:
         for i in np.flatnonzero(np.isfinite(fisher + prior).all(axis=(1, 2))):
-            (values[i], *_), directions[i] = spectrum(fisher[i], prior[i])
+            found = spectrum(fisher[i], prior[i])
+            values[i], directions[i] = found.eigenvalues[0], found.direction
         return values, directions
     for start in range(0, count, _HOST_BATCH):
         where = slice(start, start + _HOST_BATCH)
@@ -43,7 +44,7 @@ def top_pairs(fisher: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.nda
     return values, directions
 
 
-def top_pair(fisher: Any, prior: Any) -> tuple[Any, Any]:
+def top_pair(fisher: Array, prior: Array) -> tuple[Array, Array]:
     """For arrays shaped (k, k, batch): λ, and δ with δᵀ prior δ = 1 shaped (k, batch)."""
     xp, size = namespace(fisher, prior), len(prior)
     fisher, prior = settled((fisher, prior))
@@ -54,7 +55,10 @@ def top_pair(fisher: Any, prior: Any) -> tuple[Any, Any]:
     shrink = 1 / trace
     diagonal, off, reflections = _tridiagonalise([[x * shrink for x in row] for row in white])
     value = _largest_root(diagonal, off)
-    vector = (_of_two if size == 2 else _inverse_iteration)(diagonal, off, value)
+    if size == 2:
+        vector = _of_two(diagonal, off, value)
+    else:
+        vector = _inverse_iteration(diagonal, off, value)
     scale = 1 / xp.sqrt(_dot(vector, vector))
     vector, reflections = settled(([x * scale for x in vector], reflections))
     for v in reversed(reflections):
@@ -65,13 +69,13 @@ def top_pair(fisher: Any, prior: Any) -> tuple[Any, Any]:
     return value * trace, xp.stack([sign * x for x in vector])
 
 
-def _dot(first: Vector, second: Vector) -> Any:
+def _dot(first: Sequence[Array | float], second: Sequence[Array | float]) -> Array | float:
     """Over the length of the shorter."""
     products = (a * b for a, b in zip(first, second, strict=False))
     return functools.reduce(lambda total, x: total + x, products, next(products, 0.0))
 
 
-def _cholesky(prior: Any) -> tuple[Matrix, Vector]:
+def _cholesky(prior: Array) -> tuple[Matrix, Vector]:
     """The strict lower triangle and the inverse diagonal, which is 0 for a lost pivot."""
     xp = namespace(prior)
     lower: Matrix = []
@@ -80,7 +84,8 @@ def _cholesky(prior: Any) -> tuple[Matrix, Vector]:
         row = _forward(lower, inverse, [prior[i, j] for j in range(i)])
         pivot = prior[i, i] - _dot(row, row)
         lower.append(row)
-        inverse.append(1 / xp.sqrt(xp.where(pivot <= RANK_TOLERANCE * prior[i, i], np.inf, pivot)))
+        is_lost = pivot <= RANK_TOLERANCE * prior[i, i]
+        inverse.append(1 / xp.sqrt(xp.where(is_lost, np.inf, pivot)))
     return lower, inverse
 
 
@@ -94,18 +99,16 @@ def _forward(lower: Matrix, inverse: Vector, vector: Vector) -> Vector:
 def _backward(lower: Matrix, inverse: Vector, vector: Vector) -> Vector:
     solved: Vector = []
     for i in reversed(range(len(vector))):
-        solved.insert(
-            0, (vector[i] - _dot([row[i] for row in lower[i + 1 :]], solved)) * inverse[i]
-        )
+        column = [row[i] for row in lower[i + 1 :]]
+        solved.insert(0, (vector[i] - _dot(column, solved)) * inverse[i])
     return solved
 
 
-def solve(matrix: Any, vector: Any) -> Any:
+def solve(matrix: Array, vector: Array) -> Array:
     """For a small positive semi-definite matrix. It vmaps without a LAPACK call per row."""
     lower, inverse = _cholesky(matrix)
-    return namespace(matrix).stack(
-        _backward(lower, inverse, _forward(lower, inverse, list(vector)))
-    )
+    half_solved = _forward(lower, inverse, list(vector))
+    return namespace(matrix).stack(_backward(lower, inverse, half_solved))
 
 
 def _tridiagonalise(matrix: Matrix) -> tuple[Vector, Vector, list[Vector]]:
@@ -126,20 +129,27 @@ def _tridiagonalise(matrix: Matrix) -> tuple[Vector, Vector, list[Vector]]:
         matrix = [
             [x - v[i] * w[j] - w[i] * v[j] for j, x in enumerate(row)] for i, row in enumerate(rest)
         ]
-    return diagonal + [row[-1] for row in matrix], off + [row[0] for row in matrix[1:]], reflections
+    diagonal += [row[-1] for row in matrix]
+    off += [row[0] for row in matrix[1:]]
+    return diagonal, off, reflections
 
 
-def _largest_root(diagonal: Vector, off: Vector) -> Any:
+def _largest_root(diagonal: Vector, off: Vector) -> Array:
     """From above, where Laguerre's iteration cannot overshoot. The trace is 1."""
     xp, size, squares = namespace(diagonal[0]), len(diagonal), [x * x for x in off]
     if size == 2:
         return sum(diagonal) / 2 + xp.sqrt(((diagonal[0] - diagonal[1]) / 2) ** 2 + squares[0])
 
-    def improve(state: tuple[Any, Any]) -> tuple[Any, Any]:
+    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         # The pivots of x - T multiply to the characteristic polynomial. `slope` and `curve`
         # are a pivot's two derivatives, divided by the pivot.
-        x, above = state[0], True
-        inverse = slope = curve = first = second = 0.0
+        x = state[0]
+        above: Array | bool = True
+        inverse: Array | float = 0.0
+        slope: Array | float = 0.0
+        curve: Array | float = 0.0
+        first: Array | float = 0.0
+        second: Array | float = 0.0
         for a, b in zip(diagonal, [0.0, *squares], strict=True):
             carried = b * inverse
             inverse = 1 / (x - a - carried)
@@ -151,7 +161,8 @@ def _largest_root(diagonal: Vector, off: Vector) -> Any:
         step = xp.where(above, step, 0.0)
         return x - step, xp.any(step > 1e-14)
 
-    state = xp.sqrt(_dot(diagonal, diagonal) + 2 * sum(squares)) * (1 + 1e-15), xp.array(True)
+    frobenius_norm = xp.sqrt(_dot(diagonal, diagonal) + 2 * sum(squares))
+    state = frobenius_norm * (1 + 1e-15), xp.array(True)
     if xp is not np:
         return jax.lax.while_loop(lambda state: state[1], improve, state)[0]
     while state[1]:
@@ -159,14 +170,14 @@ def _largest_root(diagonal: Vector, off: Vector) -> Any:
     return state[0]
 
 
-def _inverse_iteration(diagonal: Vector, off: Vector, value: Any) -> Vector:
+def _inverse_iteration(diagonal: Vector, off: Vector, value: Array) -> Vector:
     """Just above the top eigenvalue the shifted matrix is definite, and needs no pivoting."""
     size, shift = len(diagonal), value + 1e-13
     inverses, ratios = [1 / (shift - diagonal[0])], []
     for a, b in zip(diagonal[1:], off, strict=True):
         ratios.append(b * inverses[-1])
         inverses.append(1 / (shift - a - b * ratios[-1]))
-    x: Vector = [math.sqrt(i + 2) for i in range(size)]
+    x: Vector = np.sqrt(np.arange(2, size + 2)).tolist()
     for _ in range(2):
         for i in range(1, size):
             x[i] = x[i] + ratios[i - 1] * x[i - 1]
@@ -176,7 +187,7 @@ def _inverse_iteration(diagonal: Vector, off: Vector, value: Any) -> Vector:
     return x
 
 
-def _of_two(diagonal: Vector, off: Vector, value: Any) -> Vector:
+def _of_two(diagonal: Vector, off: Vector, value: Array) -> Vector:
     """From the row that does not cancel. In a tie, where both rows are zero, any vector will do."""
     xp, is_first = namespace(value), diagonal[0] >= diagonal[1]
     gap = value - xp.minimum(*diagonal)

@@ -5,6 +5,7 @@ estimate matters, or while the log density shows a peak between its nodes, which
 mode is found from far away. The bookkeeping is NumPy; only the integrand is compiled.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -62,10 +63,10 @@ def rule(
     for _, cells in _adapt(integrand, axis, fineness, TOLERANCE):
         top = np.full(len(axis.bounds), -np.inf)
         np.maximum.at(top, cells.owner, cells.log_mass)
-        kept.append(_select(cells, ~cells.is_tail & (cells.log_mass > top[cells.owner] - 32)))
-        ends.append(
-            _select(cells, cells.is_tail & np.isfinite(cells.right + cells.log_mass) & poles)
-        )
+        has_mass = cells.log_mass > top[cells.owner] - 32
+        kept.append(_select(cells, ~cells.is_tail & has_mass))
+        is_pole = cells.is_tail & np.isfinite(cells.right + cells.log_mass)
+        ends.append(_select(cells, is_pole & poles))
     cells, end = _join(*kept), _join(*ends)
     with np.errstate(all="ignore"):
         owner, left, right = _divide(cells.owner, cells.left, cells.right, pieces, axis)
@@ -113,7 +114,8 @@ def integrate_plane(
             np.maximum.at(tops, owner, np.where(np.isfinite(rough), rough, -np.inf))
         found = _slices(integrand, inner._replace(floor=tops.min() - 300), owner, x, tolerance)
         # A slice that diverges must not pass for one with no mass.
-        diverges[owner[np.isposinf(found.log_mass) & (np.abs(x) < 1e3) & (np.abs(x) > 1e-3)]] = True
+        is_moderate = (np.abs(x) < 1e3) & (np.abs(x) > 1e-3)
+        diverges[owner[np.isposinf(found.log_mass) & is_moderate]] = True
         return found
 
     result = integrate(slices, outer, tolerance=10 * tolerance)
@@ -136,7 +138,7 @@ def _slices(
 ) -> Moments:
     blocks = [
         integrate(_along(integrand, owner[rows], x[rows]), inner.select(owner[rows]), 1, tolerance)
-        for rows in np.array_split(np.arange(len(x)), -(-len(x) // 256))
+        for rows in np.array_split(np.arange(len(x)), math.ceil(len(x) / 256))
     ]
     return Moments(*map(np.concatenate, zip(*blocks, strict=True)))
 
@@ -148,8 +150,11 @@ def _first_cells(integrand: Integrand, axis: Axis, fineness: int) -> Cells:
     reach = np.maximum(1e8, 100 * np.abs(known).max(axis=1))
     ends = []
     for bound, inward in ((lower, 1), (upper, -1)):
-        gap = np.maximum(_nearest(bound), 1e-8 * np.minimum(upper - lower, 1))
-        gap = -0.5 if axis.discrete else np.minimum(gap, (upper - lower) / 100)
+        if axis.discrete:
+            gap = -0.5  # cells end at half-integers
+        else:
+            nearest = np.maximum(_nearest(bound), 1e-8 * np.minimum(upper - lower, 1))
+            gap = np.minimum(nearest, (upper - lower) / 100)
         ends.append(np.where(np.isinf(bound), -inward * reach[:, None], bound + inward * gap))
     ladder = np.broadcast_to(_LADDER[3:], (len(lower), len(_LADDER[3:])))
     marks = [*ends, ladder, -ladder, 0 * ladder[:, :1], lower + _LADDER, upper - _LADDER]
@@ -200,7 +205,8 @@ def _assess(
     urgent |= (share[:, 0] > axis.largest_share) & ~cells.is_tail
     urgent &= spread(top) > axis.floor
     highest = spread(np.maximum.reduceat(cells.highest, starts))
-    urgent |= (cells.promise > highest - 40) & (cells.promise - cells.highest > 1e-13 * -highest)
+    may_hide_peak = cells.promise - cells.highest > 1e-13 * -highest
+    urgent |= may_hide_peak & (cells.promise > highest - 40)
     diverges = np.logical_or.reduceat(cells.is_tail & np.isposinf(cells.promise), starts)
     log_mass = np.where(diverges, np.inf, top + np.log(mass))
     return Moments(log_mass, mean, covariance, average(relative + cells.inherited)), urgent

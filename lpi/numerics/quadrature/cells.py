@@ -68,7 +68,9 @@ def place_nodes(
         weights = np.where(short[:, None], every < right[:, None], weights)
         difference = np.where(short[:, None], 0.0, difference)
     else:
-        x = np.where((x > lower) & (x < upper), x, x[:, [1, *range(1, ORDER + 2), -2]])
+        # A weightless node that falls outside the support is moved to its cell's end.
+        pulled_in = x[:, [1, *range(1, ORDER + 2), -2]]
+        x = np.where((x > lower) & (x < upper), x, pulled_in)
     return x, weights, difference
 
 
@@ -177,13 +179,16 @@ def _evaluate(integrand: Integrand, owner: np.ndarray, x: np.ndarray) -> Moments
     values = integrand(np.repeat(owner, x.shape[1]), x.ravel())
     alive = np.isfinite(values.log_mass)
 
-    def tabled(array: np.ndarray | None, otherwise: float) -> np.ndarray | None:
-        if array is None:
-            return None
+    def tabled(array: np.ndarray, otherwise: float = 0.0) -> np.ndarray:
         array = np.where(alive.reshape(-1, *[1] * (array.ndim - 1)), array, otherwise)
         return array.reshape(*x.shape, *array.shape[1:])
 
-    return Moments(*map(tabled, values, (-np.inf, 0.0, 0.0, 0.0)))  # type: ignore[arg-type]
+    return Moments(
+        tabled(values.log_mass, -np.inf),
+        tabled(values.mean),
+        None if values.covariance is None else tabled(values.covariance),
+        None if values.error is None else tabled(values.error),
+    )
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
