@@ -59,6 +59,11 @@ def _elicited(
 ) -> type:
     """A subclass whose one argument is the answers, so that they are its hyperparameters."""
     free = _free_arguments(family, fixed)
+    if not free:
+        raise InputError(
+            f"Every argument of {family.__name__} is fixed, so none is left to fit to the "
+            f"quantiles. Leave one free, or call {family.__name__} itself."
+        )
     if len(levels) < len(free):
         raise InputError(
             f"{family.__name__} has {len(free)} free arguments ({', '.join(free)}), so it needs as "

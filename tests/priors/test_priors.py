@@ -225,6 +225,12 @@ def test_a_narrow_prior_in_float32():
     assert prior.log_prob(1001.0) == pytest.approx(stats.norm.logpdf(1), abs=1e-5)
 
 
+@pytest.mark.parametrize("quantiles", [{0.5: 1.0}, {0.1: -1.0, 0.9: 1.0}, {}])
+def test_elicitation_with_every_argument_fixed(quantiles):
+    with pytest.raises(lpi.InputError, match="Every argument of Normal is fixed"):
+        priors.from_quantiles(dist.Normal, quantiles, loc=0.0, scale=1.0)
+
+
 def test_a_misfit_is_reported():
     answers = {0.1: -1.0, 0.5: 0.0, 0.9: 3.0}
     with pytest.raises(lpi.InputError, match="misfit of 0.1"):
