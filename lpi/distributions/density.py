@@ -16,11 +16,28 @@ from lpi.errors import InputError
 class Density(Distribution):
     """Any log-density, to stand wherever a NumPyro distribution does. It need not be normalised.
 
+    The result is a NumPyro distribution with event shape `shape` and no batch shape. Its
+    `log_prob` is `log_density` as given: it neither normalises nor looks at the support.
+
     Args:
         log_density: maps one value of shape `shape` to a number, with `jax.numpy`.
         support: a NumPyro constraint. A scalar one applies to every element.
         shape: the shape of one value.
         sample: optional; `sample(key)` for one draw, or `sample(key, sample_shape)` for many.
+
+    Raises:
+        InputError: if `log_density` is not a function, `support` is not a constraint, or `support`
+            has more axes than `shape`.
+
+    Example:
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> def exponential(rate):
+        ...     return lpi.Density(lambda x: -rate * x, constraints.positive)
+        >>> print(f"{exponential(2.0).log_prob(1.5):.1f}")
+        -3.0
+        >>> print(lpi.fisher(exponential, {"rate": 2.0}).matrix.round(4))
+        [[0.25]]
     """
 
     pytree_data_fields = ("_support",)
@@ -49,6 +66,17 @@ class Density(Distribution):
         super().__init__((), shape)
 
     def log_prob(self, value: Array | float) -> jax.Array:
+        """`log_density` at each value.
+
+        Args:
+            value: one value, or an array of them along leading axes.
+
+        Returns:
+            An array with those leading axes.
+
+        Raises:
+            InputError: if `log_density` returns more than one number for a value.
+        """
         leading = jnp.shape(value)[: jnp.ndim(value) - self.event_dim]
         if leading:
             flat = jnp.reshape(value, (-1, *self.event_shape))
@@ -62,6 +90,19 @@ class Density(Distribution):
         return result.reshape(())
 
     def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+        """Draws from the sampler that was given.
+
+        Args:
+            key: a JAX key.
+            sample_shape: the leading axes of the result.
+
+        Returns:
+            An array shaped `sample_shape + shape`.
+
+        Raises:
+            NotImplementedError: if no sampler was given.
+            InputError: if the sampler returns the wrong number of entries.
+        """
         if self._sample is None:
             raise NotImplementedError("This Density was given no sampler.")
         count = math.prod(sample_shape)

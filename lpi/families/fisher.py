@@ -14,18 +14,30 @@ _MOST_REPLICATE_ENTRIES = 2**24
 
 @dataclass(frozen=True)
 class Fisher:
-    """Fisher information.
+    """Fisher information, as `lpi.fisher` returns it.
 
     Attributes:
-        matrix: rows and columns follow `labels`.
+        matrix: the information. Rows and columns follow `labels`.
         method: "kl", "quadrature" (which includes enumeration) or "monte_carlo".
+        labels: the name of each scalar hyperparameter, such as "scale" or "alpha[0]".
+        replicates: for each Monte Carlo part, its positions in `labels` and its estimates from
+            separate batches of draws. Empty where the matrix is exact.
         mcse: the Monte Carlo standard error of each entry; 0 where it is exact.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> hyper = {"loc": 0.0, "scale": 2.0}
+        >>> found = lpi.fisher(lambda loc, scale: dist.Normal(loc, scale), hyper)
+        >>> found.labels, found.method
+        (['loc', 'scale'], 'kl')
+        >>> found.matrix.diagonal().round(4).tolist()
+        [0.25, 0.5]
     """
 
     matrix: np.ndarray
     method: str
     labels: list[str] = field(default_factory=list)
-    # Each Monte Carlo part: its coordinates, and its estimates from separate batches of draws.
     replicates: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list, repr=False)
 
     @cached_property
@@ -36,12 +48,26 @@ class Fisher:
         return np.sqrt(variance)
 
     def error_along(self, direction: np.ndarray) -> float:
-        """The standard error of `direction @ matrix @ direction`."""
+        """The Monte Carlo standard error of `direction @ matrix @ direction`.
+
+        Args:
+            direction: a vector in the order of `labels`.
+
+        Returns:
+            The error; 0 where the matrix is exact.
+        """
         errors = [batch_error(each @ direction[at] @ direction[at]) for at, each in self.replicates]
         return float(np.linalg.norm(errors))
 
     def keep(self, kept: np.ndarray) -> "Fisher":
-        """The information in the coordinates where `kept` is True."""
+        """The information in some of the coordinates.
+
+        Args:
+            kept: a boolean array with an entry for each of `labels`.
+
+        Returns:
+            The rows and columns where `kept` is True, with their labels and errors.
+        """
         if kept.all():
             return self
         position = np.cumsum(kept) - 1

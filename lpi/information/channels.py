@@ -37,12 +37,23 @@ class Channel(NamedTuple):
 
 
 class InferenceProblem(NamedTuple):
-    """The first two fields are the arguments of `rate_distortion`.
+    """The result of `inference_problem`. Its first two fields go to `rate_distortion`.
 
     Attributes:
         source: the prior predictive probability of each of `statistics`.
         distortion: the KL loss of one observation, for each statistic and each of `parameters`.
+        statistics: the values of the statistic; quadrature nodes, if it is continuous.
+        parameters: the grid of the parameter's values, ascending.
         prior_weights: the prior's mass on each of `parameters`, to compare with the optimum.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> posed = lpi.information.inference_problem(
+        ...     dist.Beta(2.0, 2.0), lambda p: dist.Binomial(2, p), sample_size=2, points=41
+        ... )
+        >>> posed.statistics.tolist(), posed.source.round(2).tolist()
+        ([0, 1, 2], [0.3, 0.4, 0.3])
     """
 
     source: np.ndarray
@@ -111,8 +122,29 @@ def inference_problem(
     At slope `sample_size` the posterior solves it, and the optimal weights are the prior's.
 
     Args:
-        prior: of one parameter. It sets the source and the range of the grid of `points` values.
-        likelihood: the distribution of a sufficient statistic of `sample_size` observations.
+        prior: a distribution of one parameter. It sets the source and the range of the grid.
+        likelihood: a function from the parameter to the distribution of a sufficient statistic.
+        sample_size: how many observations the statistic sums up. It divides the loss.
+        points: the size of the grid for a continuous prior. A discrete one keeps its own values.
+
+    Returns:
+        An `InferenceProblem`: the source and the loss, and the grids that they are on.
+
+    Raises:
+        InputError: if the prior is improper or not of one parameter; if the likelihood is valid
+            nowhere, is not normalised, has a support that moves with the parameter, or has
+            outcomes that fit on no grid; or if `points` are so few that the data could tell
+            neighbours apart.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> posed = lpi.information.inference_problem(
+        ...     dist.Beta(2.0, 2.0), lambda p: dist.Binomial(2, p), sample_size=2, points=41
+        ... )
+        >>> found = lpi.information.rate_distortion(posed.source, posed.distortion, slope=2)
+        >>> print(f"{found.weights @ posed.parameters:.2f}")  # the prior's mean
+        0.50
     """
     integrator = integrator_of(lambda _: prior)
     nodes = integrator.nodes({}, poles=True) if integrator and not prior.shape() else None

@@ -20,7 +20,20 @@ _TINY = 1e-300
 
 @dataclass(frozen=True)
 class Capacity:
-    """The capacity lies between `value`, which `weights` attain, and `value + gap`."""
+    """The result of `capacity`. The capacity lies between `value` and `value + gap`.
+
+    Attributes:
+        value: the mutual information that `weights` attain, in nats.
+        gap: a bound on how far the capacity lies above `value`.
+        weights: the probability of each input.
+        converged: whether `gap` is within the tolerance.
+
+    Example:
+        >>> import lpi
+        >>> found = lpi.information.capacity([[1.0, 0.0], [0.5, 0.5]])
+        >>> found.weights.round(3).tolist(), found.converged
+        ([0.6, 0.4], True)
+    """
 
     value: float
     gap: float
@@ -30,9 +43,24 @@ class Capacity:
 
 @dataclass(frozen=True)
 class RateDistortion:
-    """The least rate at `distortion` lies between `rate - gap` and `rate`.
+    """The result of `rate_distortion`. The least rate lies between `rate - gap` and `rate`.
 
-    `weights` is the distribution of the reproduction. Several slopes or levels add a first axis.
+    One slope or level gives NumPy scalars. An array of them leads each field with its shape.
+
+    Attributes:
+        rate: the mutual information between the source and its reproduction, in nats.
+        distortion: the expected loss at that rate.
+        slope: λ, which is minus the slope of the curve there.
+        weights: the probability of each reproduction, along the last axis.
+        gap: a bound on how far the least rate at `distortion` lies below `rate`.
+        converged: whether `gap` is within the tolerance.
+
+    Example:
+        >>> import lpi
+        >>> loss = [[0, 1], [1, 0]]
+        >>> curve = lpi.information.rate_distortion([0.5, 0.5], loss, slope=[1.0, 2.0])
+        >>> curve.distortion.round(3).tolist(), curve.rate.round(3).tolist()
+        ([0.269, 0.119], [0.111, 0.328])
     """
 
     rate: np.ndarray
@@ -54,7 +82,28 @@ class _Solutions(NamedTuple):
 
 
 def capacity(channel: ArrayLike, tolerance: float = 1e-9) -> Capacity:
-    """For a table with a row of output probabilities for each input."""
+    """The greatest mutual information between a channel's input and its output.
+
+    Args:
+        channel: a table with a row of output probabilities for each input.
+        tolerance: the gap to the true capacity, in nats, at which the solver stops.
+
+    Returns:
+        A `Capacity`: the value in nats, the weights of the inputs that attain it, and the gap.
+
+    Raises:
+        InputError: if `channel` is not a table of 1 to 25 million numbers, holds a negative entry
+            or NaN, or has a row that does not sum to 1.
+
+    Warns:
+        ReliabilityWarning: if the gap stays above `tolerance`.
+
+    Example:
+        >>> import lpi
+        >>> found = lpi.information.capacity([[0.9, 0.1], [0.1, 0.9]])
+        >>> print(f"{found.value:.4f}")
+        0.3681
+    """
     table = _probabilities("channel", channel, 2)
     table = table[:, table.any(axis=0)]
     negative_entropy = xlogy(table, table).sum(axis=1)
@@ -83,9 +132,29 @@ def rate_distortion(
 
     Args:
         source: the probability of each value.
-        distortion: the loss, with a row for each value and a column for each reproduction.
-        slope: λ ≥ 0 in exp(−λ loss), which is minus the slope of the curve. Or give `level`.
-        level: the bound on the expected loss.
+        distortion: the loss, with a row for each value and a column for each reproduction. An
+            infinite entry forbids that reproduction.
+        slope: λ ≥ 0 in exp(−λ loss), which is minus the slope of the curve; or an array of them.
+        level: the bound on the expected loss, or an array of them. Give this or `slope`.
+        tolerance: the gap to the least rate, in nats, at which the solver stops.
+
+    Returns:
+        A `RateDistortion`, with a point of the curve for each slope or level.
+
+    Raises:
+        InputError: if `source` is not a vector of probabilities; if `distortion` has the wrong
+            shape, over 25 million entries, NaN, or a row with no finite least entry; unless just
+            one of `slope` and `level` is given, and is finite; if a slope is negative; or if a
+            level is below the least possible loss.
+
+    Warns:
+        ReliabilityWarning: if the gap stays above `tolerance`.
+
+    Example:
+        >>> import lpi
+        >>> found = lpi.information.rate_distortion([0.5, 0.5], [[0, 1], [1, 0]], level=0.1)
+        >>> print(f"{found.rate:.4f} nats at slope {found.slope:.2f}")
+        0.3681 nats at slope 2.20
     """
     chances, loss = _probabilities("source", source, 1), as_numbers("distortion", distortion)
     if loss.ndim != 2 or len(loss) != len(chances) or loss.size > MOST_ENTRIES:

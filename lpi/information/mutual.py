@@ -29,10 +29,23 @@ _MOST_OUTCOMES_FOR_A_PLANE = 32
 
 @dataclass(frozen=True)
 class MutualInformation:
-    """In nats. `bounds` are estimates whose means lie below and above the truth.
+    """The result of `mutual_information`, in nats.
 
-    With Monte Carlo, `mcse` includes half the distance between them, and `value` is NaN where that
-    distance stays large.
+    Attributes:
+        value: the mutual information. With Monte Carlo it is the middle of `bounds`, or NaN where
+            they stay far apart.
+        mcse: 0 for quadrature. With Monte Carlo, the standard error plus half the distance between
+            `bounds`, or NaN where `value` is.
+        method: "quadrature" (which includes enumeration) or "monte_carlo".
+        bounds: estimates whose means lie below and above the truth. Both are `value` for
+            quadrature.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> found = lpi.information.mutual_information(dist.Beta(1.0, 1.0), dist.Bernoulli)
+        >>> round(found.value, 4), found.mcse, found.method
+        (0.1931, 0.0, 'quadrature')
     """
 
     value: float
@@ -44,7 +57,36 @@ class MutualInformation:
 def mutual_information(
     prior: Distribution, likelihood: Likelihood, num_samples: int = 10_000, rng_key: Seed = None
 ) -> MutualInformation:
-    """Exact for one outcome and a prior of one dimension, or of two with few outcomes."""
+    """How much the data say about the parameter, on average under the prior.
+
+    It is exact for one outcome and a prior of one dimension, or of two with few outcomes. Other
+    cases use nested Monte Carlo.
+
+    Args:
+        prior: a NumPyro distribution or an `lpi.Density`, which must be proper.
+        likelihood: a function from the parameter to the normalised distribution of the data.
+        num_samples: how many data sets Monte Carlo simulates.
+        rng_key: a JAX key or a seed, for Monte Carlo. The default is the seed 0.
+
+    Returns:
+        A `MutualInformation`: the value in nats, its error and bounds, and the method.
+
+    Raises:
+        InputError: if `prior` is not a distribution or is improper, if `likelihood` does not
+            return a distribution or JAX cannot trace it, or if Monte Carlo is needed and either
+            has no sampler.
+
+    Warns:
+        ReliabilityWarning: if the Monte Carlo bounds stay far apart. The value is then NaN.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> prior = dist.Normal(0.0, 1.0)
+        >>> found = lpi.information.mutual_information(prior, lambda mean: dist.Normal(mean, 1.0))
+        >>> print(f"{found.value:.4f}")  # log(2) / 2
+        0.3466
+    """
     if not isinstance(prior, Distribution):
         raise InputError("prior must be a NumPyro distribution or an lpi.Density.")
     model = model_of(likelihood)

@@ -23,7 +23,12 @@ Cumulant = Callable[[Array], Array]
 class Conjugate(NumericalPrior):
     """The density of the natural parameter θ is proportional to exp(n₀ (t₀·θ − M(θ))).
 
-    The methods take one value, or an array of them.
+    `conjugate` makes it, and documents the arguments. The methods take one value, or an array of
+    them along leading axes.
+
+    Attributes:
+        cumulant: M.
+        sample_size: n₀.
     """
 
     arg_constraints = {"mean": constraints.real, "sample_size": constraints.positive}
@@ -53,32 +58,79 @@ class Conjugate(NumericalPrior):
         return _log_kernel(self.cumulant, self._mean, self.sample_size, value)
 
     def update(self, sample_mean: ArrayLike, sample_size: float) -> "Conjugate":
-        """The posterior, after `sample_size` observations whose statistic has this mean."""
+        """The posterior after some observations.
+
+        Args:
+            sample_mean: the mean of their statistic x.
+            sample_size: how many there are.
+
+        Returns:
+            Another `Conjugate`.
+
+        Raises:
+            InputError: if the posterior does not integrate.
+        """
         total = self.sample_size + sample_size
         mean = (self.sample_size * self._mean + sample_size * as_floats(sample_mean)) / total
         return Conjugate(self.cumulant, mean, total, self.support)
 
     def mean_parameter(self, natural: ArrayLike) -> jax.Array:
-        """μ = ∇M(θ)."""
+        """The mean of x at a natural parameter.
+
+        Args:
+            natural: θ.
+
+        Returns:
+            μ = ∇M(θ).
+        """
         return self._each(jax.grad(self.cumulant), natural)
 
     def natural_parameter(self, mean: ArrayLike) -> jax.Array:
-        """θ(μ); NaN outside the range of means."""
+        """The inverse of `mean_parameter`.
+
+        Args:
+            mean: μ.
+
+        Returns:
+            θ(μ); NaN outside the range of means.
+        """
         return self._each(self._natural, mean)
 
     def variance_function(self, mean: ArrayLike) -> jax.Array:
-        """V(μ) = ∇²M(θ(μ))."""
+        """The variance of x at a mean.
+
+        Args:
+            mean: μ.
+
+        Returns:
+            V(μ) = ∇²M(θ(μ)), which is a matrix in two dimensions.
+        """
         return self._each(lambda one: jax.hessian(self.cumulant)(self._natural(one)), mean)
 
     def kl_loss(self, statistic: ArrayLike, mean: ArrayLike) -> jax.Array:
-        """L(t, μ): the KL divergence of one observation with mean t from one with mean μ."""
+        """The loss of describing a statistic by a mean.
+
+        Args:
+            statistic: t.
+            mean: μ.
+
+        Returns:
+            L(t, μ): the KL divergence of one observation with mean t from one with mean μ.
+        """
         own, other = self.natural_parameter(statistic), self.natural_parameter(mean)
         event_axes = tuple(range(-self.event_dim, 0))
         product = ((own - other) * jnp.asarray(statistic)).sum(axis=event_axes)
         return product - self._each(self.cumulant, own) + self._each(self.cumulant, other)
 
     def on_mean(self, support: Constraint) -> Density:
-        """The same prior as a density of μ, which has this support."""
+        """The same prior as a density of μ.
+
+        Args:
+            support: the range of μ, as a NumPyro constraint.
+
+        Returns:
+            A normalised `lpi.Density` with a sampler.
+        """
 
         def log_density(mean: Array) -> jax.Array:
             natural = self._natural(mean)
@@ -129,8 +181,29 @@ def conjugate(
     """The conjugate prior on the natural parameter θ of p(x | θ) ∝ exp(x·θ − cumulant(θ)).
 
     Args:
-        mean: the prior guess t₀ at the mean of x.
-        sample_size: how many observations that guess is worth.
-        support: that of θ.
+        cumulant: the log normaliser M(θ), written with `jax.numpy`.
+        mean: the prior guess t₀ at the mean of x: a number, or a vector of two.
+        sample_size: n₀, how many observations that guess is worth.
+        support: the parameter's range: an interval such as `constraints.positive`, or a pair of
+            intervals for two dimensions.
+
+    Returns:
+        A `Conjugate` distribution of θ. Its `update` gives the posterior, and its `on_mean` the
+        same prior as a density of the mean. With traced arguments that admit no prior, its log
+        density is NaN.
+
+    Raises:
+        InputError: if `support` is not one or two intervals, if `mean` does not match it or
+            `sample_size` is not one positive number, or if the density does not integrate.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> # For Poisson counts, θ is the log of the rate and M(θ) = exp(θ).
+        >>> prior = lpi.priors.conjugate(jnp.exp, 3.0, 10.0, constraints.real)
+        >>> posterior = prior.update(sample_mean=1.0, sample_size=10)
+        >>> print(f"{posterior.expectation(jnp.exp):.2f}")
+        2.00
     """
     return Conjugate(cumulant, mean, sample_size, support)

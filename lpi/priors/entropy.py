@@ -37,7 +37,14 @@ class _Search(NamedTuple):
 
 
 class MaxEntropy(NumericalPrior):
-    """`.multipliers` holds η. With a likelihood, the base is its negative entropy."""
+    """The result of `max_entropy`, and of `max_data_information` under constraints.
+
+    Attributes:
+        features: the functions whose means are constrained.
+        targets: those means, as a vector.
+        multipliers: η, with an entry for each target.
+        likelihood: None, or the likelihood whose negative entropy is the base.
+    """
 
     arg_constraints = {"targets": constraints.real_vector} | NumericalPrior.arg_constraints
     pytree_data_fields = ("targets", "multipliers")
@@ -67,6 +74,13 @@ class MaxEntropy(NumericalPrior):
 
 
 class MaxDataInformation(FromLikelihood):
+    """The result of `max_data_information` without constraints.
+
+    Attributes:
+        likelihood: as it was given.
+        proper: whether the density integrates.
+    """
+
     def __init__(self, likelihood: Likelihood, support: Support) -> None:
         super().__init__(likelihood, Space.of(support), _base)
 
@@ -162,7 +176,25 @@ def max_entropy(features: Features, targets: ArrayLike, support: Support) -> Max
     """The prior of greatest entropy under which E[features(θ)] equals `targets`.
 
     Args:
-        features: a function that returns a vector, or a list of functions.
+        features: a function that returns a number or a vector, or a list of such functions.
+        targets: the prior mean of each feature.
+        support: the parameter's range: an interval such as `constraints.positive`, or a pair of
+            intervals for two dimensions. They may be of integers.
+
+    Returns:
+        A `MaxEntropy` distribution, proportional to exp(η·features(θ)). Its `multipliers` are η.
+        With traced targets that admit no prior, its log density is NaN.
+
+    Raises:
+        InputError: if `support` is not one or two intervals, if the counts of features and targets
+            differ, or if no proper density is found that meets the targets.
+
+    Example:
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> prior = lpi.priors.max_entropy(lambda x: x, 2.0, constraints.positive)
+        >>> prior.multipliers.round(3).tolist()  # an Exponential with mean 2
+        [-0.5]
     """
     return MaxEntropy(features, targets, support)
 
@@ -175,7 +207,29 @@ def max_data_information(
 ) -> Distribution:
     """Zellner's prior, proportional to exp(−entropy of the data given θ), under any constraints.
 
-    Without constraints it may be improper, which `.proper` says.
+    Args:
+        likelihood: a function from the parameter to the distribution of the data.
+        support: the parameter's range: an interval such as `constraints.positive`, or a pair of
+            intervals for two dimensions. They may be of integers.
+        features: optional; functions whose prior means are constrained, as in `max_entropy`.
+        targets: those means. Give them with `features`.
+
+    Returns:
+        A distribution. With constraints it is a `MaxEntropy`, and has `multipliers`. Without them
+        it may be improper, which its `proper` says; it is then unnormalised and has no draws.
+
+    Raises:
+        InputError: if only one of `features` and `targets` is given, if `support` is not one or
+            two intervals, if `likelihood` does not return a distribution, if the entropy cannot be
+            computed on part of the support, or if no proper density meets the targets.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> prior = lpi.priors.max_data_information(dist.Bernoulli, constraints.unit_interval)
+        >>> print(prior.proper, f"{prior.log_prob(0.5):.3f}")
+        True -0.212
     """
     if (features is None) != (targets is None):
         raise InputError("Give features and targets together, or neither.")

@@ -65,10 +65,19 @@ class FromLikelihood(NumericalPrior):
 
 
 class ImproperError(InputError, NotImplementedError):
+    """Draws were asked of a prior that does not integrate."""
+
     pass
 
 
 class Jeffreys(FromLikelihood):
+    """The result of `jeffreys`.
+
+    Attributes:
+        likelihood: as it was given.
+        proper: whether the density integrates.
+    """
+
     def __init__(self, likelihood: Likelihood, support: Support) -> None:
         space = Space.of(support)
         if space.discrete:
@@ -110,6 +119,26 @@ def _normalise(
 def jeffreys(likelihood: Likelihood, support: Support) -> Distribution:
     """The density proportional to the square root of the Fisher information's determinant.
 
-    `.proper` says whether it integrates. If not, it is left unnormalised and cannot be sampled.
+    Args:
+        likelihood: a function from the parameter to the distribution of the data.
+        support: the parameter's range: an interval such as `constraints.positive`, or a pair of
+            intervals for two dimensions.
+
+    Returns:
+        A distribution whose `proper` says whether it integrates. If not, it is left unnormalised:
+        NUTS can use it, its moments are NaN, and `sample` raises `InputError`.
+
+    Raises:
+        InputError: if `support` is not one or two intervals of reals, if `likelihood` does not
+            return a distribution or its support moves with the parameter, or if the information
+            is zero or cannot be computed on part of the support.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> prior = lpi.priors.jeffreys(dist.Bernoulli, constraints.unit_interval)
+        >>> print(prior.proper, f"{prior.variance:.3f}")  # Beta(1/2, 1/2)
+        True 0.125
     """
     return Jeffreys(likelihood, support)

@@ -186,6 +186,14 @@ class NumericalPrior(Distribution):
         return x.reshape(sample_shape + space.shape)
 
     def expectation(self, function: Callable[[Array], ArrayLike]) -> jax.Array:
+        """The prior mean of a function, by quadrature.
+
+        Args:
+            function: of one value of the parameter, written with `jax.numpy`.
+
+        Returns:
+            The mean, shaped like the function's result; NaN where the tails are too heavy for one.
+        """
         return self._run(NumericalPrior._expectation, (function,))
 
     def _expectation(self, function: Callable[[Array], ArrayLike]) -> jax.Array:

@@ -33,13 +33,32 @@ def from_quantiles(
     tolerance: float = 1e-5,
     **fixed: float,
 ) -> Distribution:
-    """The member of `family`, such as `dist.Gamma`, that has these quantiles.
+    """The member of a family that has these quantiles.
 
     Args:
-        quantiles: from probability to value, such as {0.05: 1.0, 0.95: 10.0}.
+        family: a continuous NumPyro distribution class with a `cdf`, such as `dist.Gamma`.
+        quantiles: from probability to value, such as {0.05: 1.0, 0.95: 10.0}. Give at least as
+            many as the family has free arguments.
         tolerance: the largest error in any probability that is accepted. Raise it to take the
-            best fit to more quantiles than the family can meet. `.misfit` holds the errors.
-        fixed: arguments to hold still, such as df=4.
+            best fit to more quantiles than the family can meet.
+        **fixed: arguments to hold still, such as df=4.
+
+    Returns:
+        An instance of a subclass of `family`, whose hyperparameters are its `quantiles`. Its
+        `misfit` holds the error in each probability. With traced quantiles that no member meets,
+        its arguments are NaN.
+
+    Raises:
+        InputError: if `family` is not such a class, has no free argument, or has one that is not
+            a real number; if the quantiles are too few, do not increase, or are not at
+            probabilities between 0 and 1; or if no member meets them within `tolerance`.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import lpi
+        >>> prior = lpi.priors.from_quantiles(dist.Normal, {0.025: 2.0, 0.975: 10.0})
+        >>> print(f"{prior.loc:.2f} {prior.scale:.2f}")
+        6.00 2.04
     """
     if not (inspect.isclass(family) and issubclass(family, Distribution)):
         raise InputError("family must be a NumPyro distribution class, such as dist.Gamma.")

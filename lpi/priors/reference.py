@@ -20,7 +20,13 @@ _LEAST_WEIGHT = 1e-6
 
 
 class Reference(Distribution):
-    """Probability `weights` on `atoms`. `capacity` is the information that they attain, in nats."""
+    """The result of `reference`: a distribution on a few points.
+
+    Attributes:
+        atoms: the points, along the first axis.
+        weights: the probability of each.
+        capacity: the mutual information that they attain, in nats.
+    """
 
     pytree_aux_fields = ("_support", "capacity")
     has_no_constants = True
@@ -57,7 +63,28 @@ def reference(likelihood: Likelihood, support: Support | Array | Sequence[float]
     """The prior under which the data say most about the parameter.
 
     Args:
-        support: a bounded one, whose continuum is put on a grid; or an array of candidate points.
+        likelihood: a function from the parameter to the distribution of a sufficient statistic.
+        support: a bounded interval or a pair of them, whose continuum is put on a grid of 601 or
+            41 × 41 points; or an array of candidate points.
+
+    Returns:
+        A `Reference` distribution, which is discrete: see its `atoms`, `weights` and `capacity`.
+
+    Raises:
+        InputError: if `support` is unbounded, is not one or two intervals, or spans over 5,000
+            integer points; or if the likelihood is valid nowhere, is not normalised, has a support
+            that moves with the parameter, or has outcomes that fit on no grid.
+
+    Warns:
+        ReliabilityWarning: if the search for the weights does not converge.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> prior = lpi.priors.reference(lambda p: dist.Binomial(2, p), constraints.unit_interval)
+        >>> prior.atoms.round(2).tolist(), prior.weights.round(2).tolist()
+        ([0.0, 0.5, 1.0], [0.44, 0.12, 0.44])
     """
     is_listed = isinstance(support, np.ndarray | jax.Array) or (
         isinstance(support, list | tuple) and np.asarray(support).dtype.kind in "fiu"
