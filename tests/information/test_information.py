@@ -49,6 +49,7 @@ def test_monte_carlo_and_its_bounds():
     assert np.isnan(found.value) and found.bounds[0] < 4 * np.log(101) < found.bounds[1]
 
 
+@pytest.mark.slow
 def test_jeffreys_approaches_capacity():
     jeffreys = lpi.priors.jeffreys(binomial(1), constraints.unit_interval)
     gaps = []

@@ -67,6 +67,10 @@ def test_jeffreys():
         return lpi.Density(lambda k: k * jnp.log(p) + (1 - k) * jnp.log1p(-p), constraints.boolean)
 
     assert_allclose(log_prob(priors.jeffreys(raw, UNIT), INSIDE), arcsine, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_jeffreys_for_a_batch_with_no_closed_form():
     scale = priors.jeffreys(
         lambda s: dist.StudentT(3, jnp.arange(2.0), s), constraints.interval(0.1, 10)
     )
@@ -80,8 +84,14 @@ def test_jeffreys():
     [
         (lambda rate: dist.Poisson(rate), POSITIVE, [1.0, 4], np.log(2)),
         (lambda s: dist.Normal(0, s), POSITIVE, [1.0, 4], np.log(4)),
-        (lambda m: dist.Logistic(m), REAL, [1.0, 40], 0),
-        (lambda m: dist.Geometric(1 / (1 + m)), POSITIVE, [1.0, 4], np.log(10) / 2),
+        pytest.param(lambda m: dist.Logistic(m), REAL, [1.0, 40], 0, marks=pytest.mark.slow),
+        pytest.param(
+            lambda m: dist.Geometric(1 / (1 + m)),
+            POSITIVE,
+            [1.0, 4],
+            np.log(10) / 2,
+            marks=pytest.mark.slow,
+        ),
         (lambda t: dist.Normal(*t), [REAL, POSITIVE], [[0.0, 1], [5, 4]], np.log(16)),
     ],
 )
@@ -167,14 +177,19 @@ def test_maximum_entropy(case):
     )
 
 
-def test_maximal_data_information():
+@pytest.mark.parametrize(
+    "likelihood", [bernoulli, pytest.param(lambda p: dist.Binomial(1, p), marks=pytest.mark.slow)]
+)
+def test_maximal_data_information(likelihood):
     expected = (
         np.log(1.618576) + special.xlogy(INSIDE, INSIDE) + special.xlogy(1 - INSIDE, 1 - INSIDE)
     )
-    for likelihood in (bernoulli, lambda p: dist.Binomial(1, p)):
-        assert_allclose(
-            log_prob(priors.max_data_information(likelihood, UNIT), INSIDE), expected, atol=1e-6
-        )
+    assert_allclose(
+        log_prob(priors.max_data_information(likelihood, UNIT), INSIDE), expected, atol=1e-6
+    )
+
+
+def test_maximal_data_information_under_constraints():
     # For a Normal's sd the base is 1 / sd, which with these constraints still gives a Gamma.
     prior = priors.max_data_information(
         lambda s: dist.Normal(0, s), POSITIVE, mean_and_log, MOMENTS
@@ -270,6 +285,7 @@ EXAMPLE_1 = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EXAMPLE_1)
 def test_influence_of_the_stated_answers(case):
     prior, answers, name = EXAMPLE_1[case]
@@ -299,6 +315,7 @@ def test_sampling():
     assert_allclose([die.mean, priors.jeffreys(bernoulli, UNIT).variance], [4.5, 1 / 8], rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::lpi.ReliabilityWarning")
 def test_under_nuts():
     y = np.array([0.3, 1.9, -0.4, 1.1, 0.8, 2.2, -1.0, 0.5])
