@@ -8,24 +8,23 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from lpi import verbs
-from lpi.sources import from_draws
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
 from lpi.files.data_files import read_data
 from lpi.models.builder import problem_of
 from lpi.models.fit import Fit
-from lpi.models.model import Model
 from lpi.models.fitting import fit_by_nuts
 from lpi.models.likelihood import observed_sites
+from lpi.models.model import Model
 from lpi.models.program import Key, Program
 from lpi.models.selection import Selection
 from lpi.problem import Problem
 from lpi.runtime.index_checks import index_out_of_range
+from lpi.sources import from_draws
 
 _EXAMPLES = """examples:
   lpi model.py --data data.json                 fit by NUTS, then report

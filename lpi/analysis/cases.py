@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lpi.errors import InputError
-from lpi.families.family import Family
 from lpi.numerics.eigen.dense import leading_sign
 from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import BATCHES, batch_error
-from lpi.problem.parts import Observations
 from lpi.posterior.interface import Posterior
+from lpi.problem.parts import Observations
 from lpi.runtime.batching import Mapped
 
 _MOST_HELD = 2**25
@@ -102,4 +101,6 @@ def case_influence(observations: Observations, posterior: Posterior) -> CaseInfl
         curvature, error, _ = top_eigenvalue(whole.reshape(*shape, -1))
         errors = batch_error(batches * BATCHES)
     sign = leading_sign(direction[[np.argmax(np.abs(direction))]])
-    return CaseInfluence(labels, batches.sum(axis=0), errors, curvature, error, np.asarray(sign * direction))
+    return CaseInfluence(
+        labels, batches.sum(axis=0), errors, curvature, error, np.asarray(sign * direction)
+    )

@@ -53,7 +53,9 @@ class Changes:
     def unit(self) -> np.ndarray:
         """What a shift is measured in: the base's sd or, for a median, its spread."""
         # An event that every draw agrees on has only the sd that its error allows.
-        sd = np.where(self.estimates["sd"][0] == 0, self.errors["mean"][0] ** 0.5, self.estimates["sd"][0])
+        sd = np.where(
+            self.estimates["sd"][0] == 0, self.errors["mean"][0] ** 0.5, self.estimates["sd"][0]
+        )
         return np.where(self.has_moments, sd, self.spread[0])
 
     @cached_property
@@ -62,7 +64,9 @@ class Changes:
         with np.errstate(all="ignore"):
             return centre / self.unit
 
-    def _followed(self, of_moments: np.ndarray, of_middle: np.ndarray, against: np.ufunc) -> np.ndarray:
+    def _followed(
+        self, of_moments: np.ndarray, of_middle: np.ndarray, against: np.ufunc
+    ) -> np.ndarray:
         pairs = (against(values, values[0]) for values in (of_moments, of_middle))
         return np.where(self.has_moments, *pairs)
 

@@ -50,7 +50,9 @@ class Evaluator:
         else:
             self.sample = known
             followed = Quantities(quantities, known.draws.coordinates)
-            self.posterior = SampledPosterior(problem, known, names, followed, most, key, predictand)
+            self.posterior = SampledPosterior(
+                problem, known, names, followed, most, key, predictand
+            )
 
     @property
     def available(self) -> list[str]:

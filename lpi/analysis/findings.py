@@ -117,6 +117,11 @@ def _by_label(
         if influence is not None:
             ratio = np.maximum(np.diagonal(influence.fisher), 0) / information
             error = np.hypot(influence.own_mcse / information, ratio * prior_error)
-            own = {"ratio": ratio, "mcse": error, "share": influence.shares, "direction": influence.vector}
+            own = {
+                "ratio": ratio,
+                "mcse": error,
+                "share": influence.shares,
+                "direction": influence.vector,
+            }
             columns |= {prefix + name: value for name, value in own.items()}
     return columns

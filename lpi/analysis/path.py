@@ -1,15 +1,15 @@
 """KL divergences along a line through the base, as far as the hyperparameters stay valid."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lpi.analysis.evaluate import Evaluator
-from lpi.posterior.interface import WEIGHTS
-from numpy.typing import ArrayLike
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import Layout, as_finite
+from lpi.posterior.interface import WEIGHTS
 from lpi.runtime.batching import take
 
 if TYPE_CHECKING:

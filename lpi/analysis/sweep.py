@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from lpi.analysis.evaluate import Evaluator
 from lpi.arrays import Points
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import as_numbers, entry_labels
-from lpi.posterior.interface import SUMMARIES, WEIGHTS
-from numpy.typing import ArrayLike
 from lpi.numerics.summaries import QUANTILES
+from lpi.posterior.interface import SUMMARIES, WEIGHTS
 from lpi.problem import Problem
 from lpi.runtime.batching import sweeping
 

@@ -68,7 +68,9 @@ class TippingPoint:
                 f"The estimates are reliable only as far as {reach}. Going on needs a refit: "
                 "give the model and its data, or raise max_refits."
             )
-        lines.append("The search is local, from several starts: a nearer prior may lie between them.")
+        lines.append(
+            "The search is local, from several starts: a nearer prior may lie between them."
+        )
         return "\n".join(lines)
 
     def _moved(self, name: str) -> str:

@@ -88,9 +88,13 @@ class Search:
         tips += map(self._slide, starts)
         if found := [tip for tip in tips if tip is not None and tip.stop.kl <= 1.25 * FARTHEST_KL]:
             return self._found(min(found, key=lambda tip: tip.stop.kl))
-        has_passed = any(self._gap(stop.mean) <= 0 and stop.kl <= FARTHEST_KL for stop in self.stops)
+        has_passed = any(
+            self._gap(stop.mean) <= 0 and stop.kl <= FARTHEST_KL for stop in self.stops
+        )
         status = "none" if self.is_thorough and not has_passed else "unreliable"
-        return TippingPoint(status, self.threshold, self.base_mean, self.problem.hyper, self._trail())
+        return TippingPoint(
+            status, self.threshold, self.base_mean, self.problem.hyper, self._trail()
+        )
 
     def _rays(self) -> np.ndarray:
         """Along and between the few axes that matter most, both ways."""
@@ -205,8 +209,12 @@ class Search:
         deviations, kl_error = self._errors(tip)
         reach = Z95 * np.linalg.norm(deviations @ self.basis.T, axis=0)
         free = self.basis @ place
-        ends = self.evaluator.shifted(self.free.labelled(free + np.outer([-1, 1], reach)) - self.free.start)
-        interval = {name: (both.min(axis=0)[()], both.max(axis=0)[()]) for name, both in ends.items()}
+        ends = self.evaluator.shifted(
+            self.free.labelled(free + np.outer([-1, 1], reach)) - self.free.start
+        )
+        interval = {
+            name: (both.min(axis=0)[()], both.max(axis=0)[()]) for name, both in ends.items()
+        }
         self.stops = [s for s in self.stops if s.kl < kl and self._gap(s.mean) > 0] + [tip.stop]
         return TippingPoint(
             status="found",
@@ -288,7 +296,9 @@ class Search:
         information = self.problem.prior.fisher_at(self._points(place[None]))[0]
         if not np.isfinite(information).all():
             return None
-        return np.asarray(dense.whitening(self._in_places(place, self._in_places(place, information).T)).basis)
+        return np.asarray(
+            dense.whitening(self._in_places(place, self._in_places(place, information).T)).basis
+        )
 
     def _in_places(self, place: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Derivatives in the labels, along the last axis, as derivatives in the place."""

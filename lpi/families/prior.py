@@ -37,7 +37,9 @@ class Prior:
         self.layout = layout.keep(self.kept)
         self.fisher = whole.keep(self.kept)
         self.inert = {
-            label: Omission(Omitted.NOT_ASSESSED, "the prior does not change with it, to first order")
+            label: Omission(
+                Omitted.NOT_ASSESSED, "the prior does not change with it, to first order"
+            )
             for label, kept in zip(layout.labels, self.kept, strict=True)
             if not kept
         }

@@ -1,20 +1,18 @@
 """Draws from one member of a family, with what is needed to score and reweight them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import biject_to
-from numpyro.infer import MCMC, NUTS
+from numpyro.distributions import Distribution, biject_to
 
 from lpi.arrays import Array, DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.structure import bounds
+from lpi.draws import Draws
 from lpi.errors import InputError
 from lpi.families.parameterised import Parameterised
 from lpi.numerics.convergence import r_hat
@@ -24,14 +22,11 @@ from lpi.sampling.diagnostics import doubts_of
 from lpi.sampling.nuts import Job, Nuts, Plan
 from lpi.sampling.sample import Edges, Sample
 from lpi.sampling.target import Joint, Target
-from lpi.draws import Draws
-from numpyro.distributions import Distribution
 
 SAMPLER_DRAWS = 100_000
 NUTS_DRAWS = 20_000
 _CHAINS = 4
 _MOST_DENSE = 30
-
 
 
 def has_sampler(distribution: Distribution) -> bool:

@@ -1,6 +1,5 @@
 """A family away from its base, by Monte Carlo. Common random numbers keep surfaces smooth."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 

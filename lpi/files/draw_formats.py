@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lpi.arrays import DrawArrays
 from lpi.draws import Draws
 from lpi.errors import InputError
-from lpi.arrays import DrawArrays
 from lpi.files.draw_tables import from_csv, from_table, gathered
 from lpi.files.draw_trees import from_netcdf, from_tree
 
@@ -56,7 +56,9 @@ def _join(parts: Sequence[Draws], sources: Sequence[Any]) -> Draws:
     """One or more chains from each."""
 
     def chained(part: Draws) -> DrawArrays:
-        return part.values if part.has_chains else {name: v[None] for name, v in part.values.items()}
+        return (
+            part.values if part.has_chains else {name: v[None] for name, v in part.values.items()}
+        )
 
     def shapes(part: Draws) -> Any:
         return {name: value.shape[1:] for name, value in chained(part).items()}

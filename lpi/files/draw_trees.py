@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lpi.arrays import DrawArrays
 from lpi.draws import LOG_PRIOR_NAMES, TOTAL, Draws
 from lpi.errors import InputError
-from lpi.arrays import DrawArrays
 from lpi.files.columns import match_case
 from lpi.files.csv_files import reading
 

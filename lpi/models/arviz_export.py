@@ -6,8 +6,8 @@ import numpy as np
 
 from lpi.errors import InputError
 from lpi.problem import Problem
-from lpi.sampling.sample import Sample
 from lpi.runtime.batching import Mapped
+from lpi.sampling.sample import Sample
 
 if TYPE_CHECKING:
     import xarray

@@ -54,7 +54,10 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
 
     flat = _with_stand_ins(program, draws)
     scores = score(found, flat, draws.shape, absent)
-    doubts = [*scores.doubts, *check_log_prior(scores.log_priors, draws.log_prior, fit.draws.values)]
+    doubts = [
+        *scores.doubts,
+        *check_log_prior(scores.log_priors, draws.log_prior, fit.draws.values),
+    ]
     for name in scores.log_priors:
         if fit.is_foreign and program.sites[name].support is type(constraints.real):
             doubts += cut_at_zero(name, draws.values[name])
@@ -121,7 +124,9 @@ def _roles(varying: Sequence[Site], base: Values) -> dict[str, Role]:
     for site in varying:
         for name in base.keys() & site.bindings:
             binding = site.bindings[name]
-            roles[name] = Role(sites[name], binding.argument.slot.constraint, site.spread_of(binding))
+            roles[name] = Role(
+                sites[name], binding.argument.slot.constraint, site.spread_of(binding)
+            )
     return roles
 
 

@@ -19,7 +19,6 @@ from lpi.models.traced_sites import TracedSite
 from lpi.notes import Omission, Omitted
 from lpi.runtime.batching import Mapped
 
-
 _PROBES = 8
 _MATRIX_SCALES = {"covariance_matrix", "precision_matrix", "scale_tril"}
 _SCALES = {"scale", "rate", "cov_factor", "cov_diag", "conditional_precision", *_MATRIX_SCALES}
@@ -86,7 +85,9 @@ class Constants:
         flows = Dataflow(latents).outputs(self.program.jaxpr, names)
         return dict(zip(self.program.keys, flows, strict=True))
 
-    def _probe(self, sites: Collection[TracedSite], flat_draws: DrawArrays) -> dict[Key, np.ndarray]:
+    def _probe(
+        self, sites: Collection[TracedSite], flat_draws: DrawArrays
+    ) -> dict[Key, np.ndarray]:
         """Traced arguments at some draws, at far-off values, and at NaN."""
         names = {site.name for site in sites}
         keys = [key for key in self.program.keys if key[0] in names]
@@ -141,10 +142,13 @@ class Constants:
         if argument.value is None:
             flow = self._flows.get((argument.site, argument.index), Flow())
             if set(flow.uses.values()) == {Use.BARE} and set(argument.inputs) <= set(latents):
-                return Omission(Omitted.STRUCTURE, f"it is the latent {listing(argument.inputs)}", True)
-            return Omission(Omitted.STRUCTURE,
+                return Omission(
+                    Omitted.STRUCTURE, f"it is the latent {listing(argument.inputs)}", True
+                )
+            return Omission(
+                Omitted.STRUCTURE,
                 f"computed from {listing(argument.inputs)}; to perturb a constant in that formula, "
-                "make it an argument of the model and name it in hyper"
+                "make it an argument of the model and name it in hyper",
             )
         if not np.isfinite(argument.value[argument.constant]).all():
             return Omission(Omitted.STRUCTURE, "an infinite bound")
@@ -168,9 +172,10 @@ class Constants:
         if on_boundary(slot.constraint, argument.value)[argument.constant].any():
             if slot.name in ("low", "high"):
                 return None
-            return Omission(Omitted.NOT_ASSESSED,
+            return Omission(
+                Omitted.NOT_ASSESSED,
                 "it lies on the boundary of its range, such as a weight of 0, where no Fisher "
-                "information exists"
+                "information exists",
             )
         return None
 

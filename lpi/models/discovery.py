@@ -1,6 +1,7 @@
 """Account for every latent site: each constant is perturbed, or is left out for a stated reason."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,14 +17,12 @@ from lpi.models.constants import Argument, Constants
 from lpi.models.program import Program
 from lpi.models.selection import EXCLUDED, Selection
 from lpi.models.sites import Binding, Site, bind
-from lpi.problem.parts import Bound
-from lpi.notes import Omission, Omitted
-from dataclasses import dataclass, replace
 from lpi.models.traced_sites import REBUILD_ERRORS
+from lpi.notes import Omission, Omitted
+from lpi.problem.parts import Bound
 from lpi.runtime.batching import take
 from lpi.runtime.compiling import compiled
 from lpi.runtime.precision import inspect_traced
-
 
 # A constant matrix with more free entries than this is a fixed kernel, not a set of beliefs.
 _LARGEST_MATRIX = 500
@@ -117,7 +116,9 @@ class _Reader:
             elif traced.kind == "factor":
                 self.skipped[name] = Omission(Omitted.LIKELIHOOD, "a factor")
             elif traced.kind == "observed" and program.needs([(name, "value")]):
-                self.skipped[name] = Omission(Omitted.LIKELIHOOD, "it observes a value computed from latents")
+                self.skipped[name] = Omission(
+                    Omitted.LIKELIHOOD, "it observes a value computed from latents"
+                )
 
     def _give_up(self, names: Collection[str], reason: str) -> None:
         self.skipped |= _given_up(names, reason, self.selection)
@@ -154,25 +155,36 @@ class _Reader:
         if program.constants.get((name, "mask"), np.True_).sum() == 0:
             return Omission(Omitted.STRUCTURE, "it is masked out, so it has no prior of its own")
         if traced.family is dist.ImproperUniform:
-            return Omission(Omitted.NOT_ASSESSED, "a flat prior has no constants and no KL divergence")
+            return Omission(
+                Omitted.NOT_ASSESSED, "a flat prior has no constants and no KL divergence"
+            )
         if getattr(traced.family, "has_no_constants", False):
-            return Omission(Omitted.NOT_ASSESSED, "it follows from the likelihood alone, and may be improper")
+            return Omission(
+                Omitted.NOT_ASSESSED, "it follows from the likelihood alone, and may be improper"
+            )
         if traced.family is dist.Delta:
             return Omission(Omitted.STRUCTURE, "a point mass")
         if "Censored" in (kind := traced.family.__name__):  # type: ignore[union-attr]
-            return Omission(Omitted.NOT_ASSESSED, "a censored distribution is a likelihood, and not a density")
+            return Omission(
+                Omitted.NOT_ASSESSED, "a censored distribution is a likelihood, and not a density"
+            )
         if kind.startswith("Hurdle") and self.program.latents[name].dtype.kind == "f":
             return Omission(Omitted.NOT_ASSESSED, "it mixes a point mass with a density")
         if name in constants.unreadable:
             return Omission(Omitted.NOT_ASSESSED, constants.unreadable[name])
         if traced.subsampled:
-            return Omission(Omitted.NOT_ASSESSED, "it lies in a subsampled plate, so its draws cover a part of it")
+            return Omission(
+                Omitted.NOT_ASSESSED,
+                "it lies in a subsampled plate, so its draws cover a part of it",
+            )
         is_missing_data = name.removesuffix("_unobserved") + "_observed" in program.sites
         if is_missing_data and any(a.inputs for a in constants.arguments[name]):
             return Omission(Omitted.LIKELIHOOD, "the missing values of an observed site")
         return None
 
-    def _take_site(self, name: str, arguments: list[Argument] | None, whole: Omission | None) -> None:
+    def _take_site(
+        self, name: str, arguments: list[Argument] | None, whole: Omission | None
+    ) -> None:
         if arguments is not None:
             bindings = [] if whole else list(self._bindings(arguments))
             site = Site(self.program, name, arguments, bindings)
@@ -185,9 +197,9 @@ class _Reader:
             ) as error:
                 kind = site.traced.family.__name__  # type: ignore[union-attr]
                 cause = str(error).strip().splitlines()[0][:120]
-                whole = (
-                    whole
-                    or Omission(Omitted.NOT_ASSESSED, f"lpi cannot rebuild and differentiate this {kind}: {cause}")
+                whole = whole or Omission(
+                    Omitted.NOT_ASSESSED,
+                    f"lpi cannot rebuild and differentiate this {kind}: {cause}",
                 )
             else:
                 self.sites[name] = site
@@ -202,11 +214,17 @@ class _Reader:
             if argument.slot.constraint is not None:
                 self._take_argument(argument, site, moves_edge)
         for unread in site.recipe.unread:
-            self.skipped[f"{name}.{unread}"] = Omission(Omitted.NOT_ASSESSED, "lpi cannot see the numbers in it")
+            self.skipped[f"{name}.{unread}"] = Omission(
+                Omitted.NOT_ASSESSED, "lpi cannot see the numbers in it"
+            )
         if all(argument.slot.constraint is None for argument in arguments):
-            self.skipped[name] = Omission(Omitted.NOT_ASSESSED, "its prior shows no real-valued constants")
+            self.skipped[name] = Omission(
+                Omitted.NOT_ASSESSED, "its prior shows no real-valued constants"
+            )
         elif all(argument.value is None for argument in arguments) and not site.model_arguments:
-            self.skipped[name] = Omission(Omitted.STRUCTURE, "its prior has no constants of its own")
+            self.skipped[name] = Omission(
+                Omitted.STRUCTURE, "its prior has no constants of its own"
+            )
 
     def _bindings(self, arguments: list[Argument]) -> Iterator[Binding]:
         for argument in arguments:
@@ -230,7 +248,9 @@ class _Reader:
     def _find_bounds(self, site: Site) -> dict[str, Bound | None]:
         """The constants that move an edge. None stands for an edge inside the support."""
 
-        def look(values: Values, latents: Values) -> tuple[Values, Values, Values, tuple[Array, Array]]:
+        def look(
+            values: Values, latents: Values
+        ) -> tuple[Values, Values, Values, tuple[Array, Array]]:
             def slopes(pick: Callable[[dist.Distribution], list[Array]]) -> Values:
                 return jax.grad(lambda v: structure.blend(pick(site.distribution(v, latents))))(
                     values
@@ -269,7 +289,9 @@ class _Reader:
             omission = None if binding else omission
         if named:
             is_used = any(n in self.perturbed for n in named)
-            self.skipped[name] = Omission(Omitted.STRUCTURE if is_used else Omitted.NOT_CHOSEN, f"set by {listing(named)}")
+            self.skipped[name] = Omission(
+                Omitted.STRUCTURE if is_used else Omitted.NOT_CHOSEN, f"set by {listing(named)}"
+            )
         elif omission or binding is None:
             assert omission is not None
             if name in (self.selection.hyper or ()):
@@ -278,13 +300,16 @@ class _Reader:
         elif rejected:
             self.skipped[name] = rejected
         elif name in edges:
-            self.skipped[name] = Omission(Omitted.BOUND, "it moves the support, so it has no Fisher information")
+            self.skipped[name] = Omission(
+                Omitted.BOUND, "it moves the support, so it has no Fisher information"
+            )
             if (bound := edges[name]) is not None:
                 self.bounds[name] = bound
         elif _is_large_matrix(binding) and name not in (self.selection.hyper or ()):
-            self.skipped[name] = Omission(Omitted.NOT_ASSESSED,
+            self.skipped[name] = Omission(
+                Omitted.NOT_ASSESSED,
                 f"a fixed matrix of {binding.member.size:,} free entries; name it in hyper, or "
-                "name the model argument that it is built from"
+                "name the model argument that it is built from",
             )
         else:
             self.perturbed[name] = binding.member

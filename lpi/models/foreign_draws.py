@@ -1,6 +1,8 @@
 """Draws from any sampler, with their prior as a NumPyro model or a dict of distributions."""
 
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,8 +13,6 @@ from numpyro.distributions import Distribution
 from lpi.draws import Draws
 from lpi.errors import InputError, listing, unknown_name
 from lpi.files.draw_formats import load
-import os
-from dataclasses import replace
 from lpi.models.fit import Fit
 from lpi.models.model import Model
 from lpi.models.program import Program

@@ -21,7 +21,9 @@ from lpi.sampling.target import Joint, Target
 def target_of(found: Discovery, base: Values, draws: Draws) -> Target | None:
     """None where the draws lack a latent, or where some latent has no such coordinates."""
     program = found.program
-    sampled = program.as_sampled if set(program.as_sampled.latents) <= set(draws.values) else program
+    sampled = (
+        program.as_sampled if set(program.as_sampled.latents) <= set(draws.values) else program
+    )
     latents, sites = sampled.latents, sampled.sites
     if not set(latents) <= set(draws.values) or any(site.subsampled for site in sites.values()):
         return None
@@ -99,11 +101,17 @@ class _Density:
         sites = [name for name, site in self.program.sites.items() if site.kind != "deterministic"]
         if self.is_centred:
             rebuilt = {site.name for site in self.varying}
-            total += self.program.log_density([n for n in sites if n not in rebuilt], latents, point)
+            total += self.program.log_density(
+                [n for n in sites if n not in rebuilt], latents, point
+            )
             return total + sum(site.log_prob(point, latents) for site in self.varying)
         total += self.program.log_density(sites, latents)
-        draw = latents | self._values([n for n in self.found.program.latents if n not in latents], latents)
-        return total + log_prior(self.varying, point, draw) - log_prior(self.varying, self.base, draw)
+        draw = latents | self._values(
+            [n for n in self.found.program.latents if n not in latents], latents
+        )
+        return (
+            total + log_prior(self.varying, point, draw) - log_prior(self.varying, self.base, draw)
+        )
 
     def _constrain(self, z: Array, point: Values) -> Values:
         latents = self._latents(z, point)[0]

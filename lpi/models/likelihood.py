@@ -1,14 +1,13 @@
 """A model's observed sites, and their pointwise log-likelihood."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 
 from lpi.arrays import Array, Values
+from lpi.draws import Draws, merge_chains
 from lpi.errors import InputError, listing
 from lpi.families.hyperparameters import entry_labels
-from lpi.draws import Draws, merge_chains
 from lpi.models.program import Key, Program
 from lpi.models.traced_sites import TracedSite
 from lpi.problem.parts import Observations

@@ -8,9 +8,9 @@ from numpyro.infer import Predictive
 
 from lpi.arrays import DrawArrays
 from lpi.draws import Draws, merge_chains, split_chains
-from lpi.runtime import patches
 from lpi.models.model import Model
 from lpi.models.program import Key, Program, Shapes
+from lpi.runtime import patches
 from lpi.runtime.batching import Mapped
 from lpi.runtime.precision import precision
 
@@ -32,10 +32,14 @@ def deterministic_values(program: Program, draws: DrawArrays, names: Collection[
         return {}
     needed = {name: draws[name] for name in program.needs(keys)}
     values = Mapped(lambda one: program.evaluate(keys, one))(merge_chains(needed))
-    return split_chains(dict(zip((name for name, _ in keys), values, strict=True)), Draws(draws).shape)
+    return split_chains(
+        dict(zip((name for name, _ in keys), values, strict=True)), Draws(draws).shape
+    )
 
 
-def draw_enumerated(model: Model, latents: Shapes, draws: DrawArrays, missing: Collection[str]) -> DrawArrays:
+def draw_enumerated(
+    model: Model, latents: Shapes, draws: DrawArrays, missing: Collection[str]
+) -> DrawArrays:
     """Discrete latents that the sampler summed out, drawn given each draw of the rest.
 
     Empty where NumPyro cannot do that, as inside `scan`.

@@ -9,16 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from lpi.arrays import Array, DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.errors import InputError, listing, unknown_name
-from lpi.models.model import Model
 from lpi.models.likelihood import refuse_subsample
+from lpi.models.model import Model
 from lpi.models.program import Program
-from lpi.models.traced_sites import REBUILD_ERRORS
-from numpyro.distributions import Distribution
 from lpi.models.sites import Binding, Site
+from lpi.models.traced_sites import REBUILD_ERRORS
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.compiling import compiled
 from lpi.runtime.index_checks import index_out_of_range

@@ -75,7 +75,9 @@ class Program:
             inputs = [jnp.asarray(given[name]).astype(shape.dtype) for name, shape in wanted]
             return [widen(x) for x in interpreter(jaxpr, self.consts, *inputs)]
 
-        moved = {n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values}
+        moved = {
+            n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values
+        }
         outputs = _with_float64_derivative(run, moved) if moved else run({})
         found = dict(zip(traced, outputs, strict=True))
         return [found[key] if key in found else self.constants[key] for key in keys]
@@ -169,8 +171,12 @@ class Program:
 
             marks.update({name: mark(shape.shape, shape.dtype) for name, shape in known.items()})
             function = handlers.seed(self.model.with_arguments(arguments), 0)
-            trace = handlers.trace(handlers.substitute(function, substitute_fn=value_of)).get_trace()
-            latent = {n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]}
+            trace = handlers.trace(
+                handlers.substitute(function, substitute_fn=value_of)
+            ).get_trace()
+            latent = {
+                n: s for n, s in trace.items() if s["type"] == "sample" and not s["is_observed"]
+            }
             self.latents = {
                 name: jax.ShapeDtypeStruct(jnp.shape(site["value"]), jnp.result_type(site["value"]))
                 for name, site in latent.items()
@@ -183,7 +189,9 @@ class Program:
             return [*(marks[name] for name in latent), *self._read(trace)]
 
         kind = np.float64 if self.model.x64 else np.float32
-        shapes = {n: jax.ShapeDtypeStruct(self.arguments[n].shape, kind) for n in sorted(self.arguments)}
+        shapes = {
+            n: jax.ShapeDtypeStruct(self.arguments[n].shape, kind) for n in sorted(self.arguments)
+        }
         with precision(self.model.x64), bounds_enforced(), patches.inside(reparam=self._on_reparam):
             closed = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((), kind), shapes)
         if is_whole:

@@ -1,11 +1,10 @@
 """The user's choice of hyperparameters: `hyper`, `exclude` and `elementwise`."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lpi.arrays import Values
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import as_finite
 from lpi.models.constants import Argument

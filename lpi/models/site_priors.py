@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
-from numpyro.distributions import Distribution
 
 import jax
 import numpy as np
+from numpyro.distributions import Distribution
 
 from lpi.arrays import DrawArrays, PRNGKey, Values
 from lpi.distributions.repair import repaired
@@ -63,9 +63,7 @@ def _family_of(found: Discovery, sites: Sequence[Site], parents: Values | None =
 
     base = {name: value for site in sites for name, value in site.base.items()}
     role = f"prior of {listing([site.name for site in sites])}"
-    return Family(
-        build, found.layout(base), role, base | ({PARENTS: parents} if parents else {})
-    )
+    return Family(build, found.layout(base), role, base | ({PARENTS: parents} if parents else {}))
 
 
 def _checked(block: Block) -> Block:

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import Distribution
 
 from lpi.arrays import Array, Values
-from numpyro.distributions import Distribution
-from lpi.distributions.written import Written, written
-from lpi.runtime.compiling import compiled
-from functools import cached_property
 from lpi.distributions.repair import Tempered, log_prob
 from lpi.distributions.structure import bounds, element_constraint, is_numpyro
 from lpi.distributions.support import snap
+from lpi.distributions.written import Written, written
 from lpi.families.hyperparameters import Hyperparameter, entry_labels, ties_entries
 from lpi.models.constants import Argument
 from lpi.models.program import Key, Program
+from lpi.runtime.compiling import compiled
 from lpi.runtime.precision import namespace, widen
 
 
@@ -39,7 +38,9 @@ class Binding:
         return xp.broadcast_to(xp.reshape(value, self.aligned_shape), shape)
 
 
-def bind(argument: Argument, elements: tuple[int, ...] | None, axes: list[list[str]] | None = None) -> Binding:
+def bind(
+    argument: Argument, elements: tuple[int, ...] | None, axes: list[list[str]] | None = None
+) -> Binding:
     """Shares a constant along the batch axes where it repeats, or splits it over `elements`.
 
     `axes` are the labels of the site's own entries.
@@ -105,7 +106,9 @@ class Site:
         owners = {slot.owner for slot in self.recipe.slots} | {self.traced.family}
         # NumPyro's Jacobian of the map from a simplex to cutpoints leaves out the anchor.
         has_anchor = any(slot.name == "anchor_point" for slot in self.recipe.slots)
-        return all(kind and is_numpyro(kind) for kind in owners) and not (self.is_tempered or has_anchor)
+        return all(kind and is_numpyro(kind) for kind in owners) and not (
+            self.is_tempered or has_anchor
+        )
 
     def spread_of(self, location: Binding) -> np.ndarray | None:
         """For a location, the constant scale or marginal sd that stands beside it."""
@@ -136,7 +139,9 @@ class Site:
         if self.parents or self.is_tempered or self.program.has((self.name, "mask")):
             return None
         if self._keys:
-            slots = self._compiled_slots({name: values.get(name, v) for name, v in self.base.items()})
+            slots = self._compiled_slots(
+                {name: values.get(name, v) for name, v in self.base.items()}
+            )
         else:
             slots = list(self._filled({}, values).values())
         return written(self.recipe, slots, self.traced.elements)
@@ -156,12 +161,16 @@ class Site:
     def slots(self, values: Values, latents: Values) -> list[Array]:
         return self._evaluate(values, latents)[0]
 
-    def parts(self, values: Values, latents: Values) -> tuple[Distribution, Array | bool, Array | None]:
+    def parts(
+        self, values: Values, latents: Values
+    ) -> tuple[Distribution, Array | bool, Array | None]:
         """The core distribution, its mask and its scale."""
         slots, found = self._evaluate(values, latents)
         return self.recipe.build(slots), found.get("mask", True), found.get("scale")
 
-    def _evaluate(self, values: Values, latents: Values) -> tuple[list[Array], dict[int | str, Array]]:
+    def _evaluate(
+        self, values: Values, latents: Values
+    ) -> tuple[list[Array], dict[int | str, Array]]:
         outputs = self.program.evaluate(self._keys, latents, values)
         parts = {part: x for (_, part), x in zip(self._keys, outputs, strict=True)}
         found = self._filled(parts, values)

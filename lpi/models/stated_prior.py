@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from lpi.arrays import DrawArrays
 from lpi.draws import TOTAL
 from lpi.errors import InputError
-from lpi.arrays import DrawArrays
 from lpi.notes import Doubt, Doubted
 from lpi.numerics.boundary import pressure
 

@@ -83,7 +83,9 @@ def read_site(site: Message) -> tuple[TracedSite, dict[Part, Array]]:
     return replace(traced, recipe=recipe), parts | dict(enumerate(values))
 
 
-def _take_apart(support: Constraint) -> tuple[dict[str, Array], Callable[[list[Array]], Constraint]]:
+def _take_apart(
+    support: Constraint,
+) -> tuple[dict[str, Array], Callable[[list[Array]], Constraint]]:
     leaves, tree = jax.tree.flatten(support)
     is_traced = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
     if not any(is_traced):

@@ -49,7 +49,9 @@ class Carrier:
                 "be refitted. Leave max_refits out, or pass the model and its arguments."
             )
         self.reweighter, self.fitted, self.table_of, self.most = reweighter, fitted, table_of, most
-        is_typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        is_typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(
+            key.dtype, jax.dtypes.prng_key
+        )
         self._seed = np.asarray(jax.random.key_data(key) if is_typed else key).tolist()
         self.modes: list[np.ndarray] = []  # peaks that the fit's draws do not reach
         self.doubts: list[Doubt] = []

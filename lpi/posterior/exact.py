@@ -20,7 +20,15 @@ from lpi.numerics.eigen.batched import top_pairs
 from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR
 from lpi.numerics.quadrature.cells import Moments
 from lpi.numerics.summaries import ERRORS, MOMENTS, QUANTILE_ERRORS, QUANTILES, Table, summarise
-from lpi.posterior.interface import EXACT, LOCAL, SUMMARIES, Deviation, Results, Slope, slope_of_draws
+from lpi.posterior.interface import (
+    EXACT,
+    LOCAL,
+    SUMMARIES,
+    Deviation,
+    Results,
+    Slope,
+    slope_of_draws,
+)
 from lpi.posterior.quantities import Quantities
 from lpi.runtime.batching import Mapped, row_count, take
 from lpi.runtime.compiling import compiled
@@ -98,7 +106,9 @@ class ExactPosterior:
             is_lacking = np.isnan(found["posterior_sd"])
             had_none = np.isnan(self._base.sd[self._usable])
             # Where an integral fails at some points only, it is not known that the moment is infinite.
-            found["no_mean"] = is_lacking & (had_none | (self._has_own_moments or not self._integrator))
+            found["no_mean"] = is_lacking & (
+                had_none | (self._has_own_moments or not self._integrator)
+            )
             counts = ~had_none | bool(self.quantities.functions)
             found["reliable"] = ~is_lacking[:, counts].any(axis=1)
             if summaries - {*MOMENTS, *ERRORS}:

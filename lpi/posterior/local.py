@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +12,11 @@ from lpi.errors import InputError
 from lpi.families.family import Family
 from lpi.families.fisher import Fisher, covariance
 from lpi.families.hyperparameters import Layout, plain
-from lpi.sampling.sample import Sample
 from lpi.numerics.eigen import dense
 from lpi.numerics.eigen.sampled import top_eigenvalue
 from lpi.numerics.mcse import centre, mean_error
 from lpi.problem import Problem
+from lpi.sampling.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,9 @@ def of_matrix(matrix: np.ndarray, method: str, metric: Metric, role: str) -> Inf
     error = ratio * metric.fisher.error_along(vector)
     interval = (max(ratio - 1.96 * error, 0.0), ratio + 1.96 * error)
     values = values[: metric.basis.shape[1]]
-    return Influence(ratio, error, interval, values, matrix.copy(), method, vector, 0 * vector, metric)
+    return Influence(
+        ratio, error, interval, values, matrix.copy(), method, vector, 0 * vector, metric
+    )
 
 
 def of_scores(scores: np.ndarray, metric: Metric, role: str) -> Influence:

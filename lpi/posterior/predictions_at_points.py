@@ -37,7 +37,9 @@ class Predictions:
         """`prior` holds the prior's information at each point, if λ* is wanted."""
         draws, base_weights, weights = _side_by_side(fitted, answer)
         if draws.count not in self._by_size:
-            self._by_size[draws.count] = Prediction(self.predictand, draws.flat, self.layout, self.key)
+            self._by_size[draws.count] = Prediction(
+                self.predictand, draws.flat, self.layout, self.key
+            )
         prediction = self._by_size[draws.count].on(draws.flat)
 
         def weighting(point: Values, weights: np.ndarray, information: np.ndarray | None) -> tuple:

@@ -12,16 +12,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
 
-from lpi.posterior.local import Influence, Metric, of_matrix
 from lpi.arrays import Array, DrawArrays, PRNGKey, PyTree, Values
 from lpi.distributions.repair import bounded_log_prob
 from lpi.distributions.structure import is_built_in
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Layout
-from numpyro.distributions import Distribution
 from lpi.numerics.mcse import batch_slices
+from lpi.posterior.local import Influence, Metric, of_matrix
 from lpi.problem.parts import Predictand
 from lpi.runtime import batching
 from lpi.runtime.batching import Mapped, row_count, take
@@ -48,7 +47,9 @@ class Estimate(NamedTuple):
 
 
 class Prediction:
-    def __init__(self, predictand: Predictand, draws: DrawArrays, layout: Layout, key: PRNGKey) -> None:
+    def __init__(
+        self, predictand: Predictand, draws: DrawArrays, layout: Layout, key: PRNGKey
+    ) -> None:
         if layout.size > MOST_HYPERPARAMETERS:
             raise InputError(
                 f"Predictive influence takes at most {MOST_HYPERPARAMETERS} hyperparameters, not "
@@ -132,7 +133,9 @@ class Prediction:
         value, score = jax.value_and_grad(log_prior)(jnp.zeros(self.layout.size))
         return value - self.predictand.new_log_prior({}, draw), score
 
-    def _each(self, weights: np.ndarray, scores: np.ndarray) -> Iterator[tuple[np.ndarray, Estimate]]:
+    def _each(
+        self, weights: np.ndarray, scores: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Estimate]]:
         """Chunks of observations' estimates. Parameters are held for many observations at once."""
         weights = weights.reshape(len(weights), BLOCKS, -1, 1)
         scores = np.where(weights > 0, scores.reshape(*weights.shape[:3], -1), 0)
@@ -190,7 +193,9 @@ class Prediction:
         )
         return Estimate(matrices, noise, _divergence(chance, mass, features[..., 0].sum(axis=-1)))
 
-    def _outcomes(self, member: Callable[[PyTree], Distribution], parameters: PyTree, key: PRNGKey) -> tuple[Array, Array | float, Array | float]:
+    def _outcomes(
+        self, member: Callable[[PyTree], Distribution], parameters: PyTree, key: PRNGKey
+    ) -> tuple[Array, Array | float, Array | float]:
         """Values of ỹ, the share of the predictive that each stands for, and how noisy that is."""
         example = member(take(parameters, 0))
         support = example.support

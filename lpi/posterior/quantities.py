@@ -1,12 +1,12 @@
 """The scalar quantities whose posteriors are followed: every site, or the user's functions."""
 
-from collections.abc import Callable, ItemsView, Iterator, ValuesView, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from functools import partial
-from jax.typing import ArrayLike
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from lpi.arrays import Array, DrawArrays, Values
 from lpi.errors import InputError, unknown_name

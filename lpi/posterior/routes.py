@@ -123,7 +123,9 @@ class Router:
                     bar.update()
                     if anchor is not None:
                         alone = one_by_one or is_few
-                        yield from from_anchor(anchor, row[None] if alone else np.flatnonzero(is_open))
+                        yield from from_anchor(
+                            anchor, row[None] if alone else np.flatnonzero(is_open)
+                        )
                         self._keep(anchor)
 
     def _next_centre(self, waiting: np.ndarray, distances: np.ndarray) -> np.ndarray:

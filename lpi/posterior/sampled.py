@@ -63,7 +63,9 @@ class SampledPosterior:
         self.fitted = Anchor(sample.draws, self.base, REWEIGHTED, lambda: self._fitted_table[2])
         self.carrier = Carrier(self.reweighter, self.fitted, self._table_of, most_runs, key)
         self.router = Router(self.reweighter, self.carrier)
-        self._predictions = predictand and Predictions(predictand, problem.layout, self._scores, key)
+        self._predictions = predictand and Predictions(
+            predictand, problem.layout, self._scores, key
+        )
         self.offers = [*WEIGHTS, *ERRORS, "ratio_mcse", *(EVIDENCE if sample.is_normalised else ())]
 
     @property
@@ -185,7 +187,9 @@ class SampledPosterior:
             from_base = answer.log_ratios
             if anchor is not self.fitted:
                 with np.errstate(invalid="ignore"):
-                    from_base = from_base - self.reweighter.log_ratios(take(self.base, None), anchor)
+                    from_base = from_base - self.reweighter.log_ratios(
+                        take(self.base, None), anchor
+                    )
             found["posterior_kl"] = importance.divergence(
                 weights.values, from_base, found["log_evidence"]
             )

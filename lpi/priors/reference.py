@@ -1,17 +1,18 @@
 """The prior that attains a channel's capacity. It is discrete, even for a continuous parameter."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
+from lpi.arrays import Array, PRNGKey
 from lpi.errors import InputError
-from lpi.information.channels import channel_of
+from lpi.information.channels import Likelihood, channel_of
 from lpi.information.limits import capacity
-from lpi.priors.numerical import Space
-from lpi.priors.outcomes import Likelihood
+from lpi.priors.numerical import Space, Support
 from lpi.priors.supports import OnAtoms
 
 _POINTS = {1: 601, 2: 41}
@@ -19,7 +20,13 @@ _LEAST_WEIGHT = 1e-6
 
 
 class Reference(Distribution):
-    """Probability `weights` on `atoms`. `capacity` is the information that they attain, in nats."""
+    """The result of `reference`: a distribution on a few points.
+
+    Attributes:
+        atoms: the points, along the first axis.
+        weights: the probability of each.
+        capacity: the mutual information that they attain, in nats.
+    """
 
     pytree_aux_fields = ("_support", "capacity")
     has_no_constants = True
@@ -44,19 +51,40 @@ class Reference(Distribution):
     def variance(self) -> np.ndarray:
         return self.weights @ (self.atoms - self.mean) ** 2
 
-    def log_prob(self, value: Any) -> jax.Array:
+    def log_prob(self, value: ArrayLike) -> jax.Array:
         index, is_atom = self._support.nearest(value)
         return jnp.where(is_atom, jnp.log(self.weights)[index], -jnp.inf)
 
-    def sample(self, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
+    def sample(self, key: PRNGKey, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         return jax.random.choice(key, self._support.atoms, sample_shape, p=self.weights)
 
 
-def reference(likelihood: Likelihood, support: Any) -> Reference:
+def reference(likelihood: Likelihood, support: Support | Array | Sequence[float]) -> Reference:
     """The prior under which the data say most about the parameter.
 
     Args:
-        support: a bounded one, whose continuum is put on a grid; or an array of candidate points.
+        likelihood: a function from the parameter to the distribution of a sufficient statistic.
+        support: a bounded interval or a pair of them, whose continuum is put on a grid of 601 or
+            41 × 41 points; or an array of candidate points.
+
+    Returns:
+        A `Reference` distribution, which is discrete: see its `atoms`, `weights` and `capacity`.
+
+    Raises:
+        InputError: if `support` is unbounded, is not one or two intervals, or spans over 5,000
+            integer points; or if the likelihood is valid nowhere, is not normalised, has a support
+            that moves with the parameter, or has outcomes that fit on no grid.
+
+    Warns:
+        ReliabilityWarning: if the search for the weights does not converge.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> from numpyro.distributions import constraints
+        >>> import lpi
+        >>> prior = lpi.priors.reference(lambda p: dist.Binomial(2, p), constraints.unit_interval)
+        >>> prior.atoms.round(2).tolist(), prior.weights.round(2).tolist()
+        ([0.0, 0.5, 1.0], [0.44, 0.12, 0.44])
     """
     is_listed = isinstance(support, np.ndarray | jax.Array) or (
         isinstance(support, list | tuple) and np.asarray(support).dtype.kind in "fiu"
@@ -66,9 +94,8 @@ def reference(likelihood: Likelihood, support: Any) -> Reference:
         channel = channel_of(likelihood, points)
     found = capacity(channel.table, tolerance=1e-10)
     kept = found.weights > _LEAST_WEIGHT
-    return Reference(
-        channel.inputs[kept], found.weights[kept] / found.weights[kept].sum(), found.value
-    )
+    weights = found.weights[kept]
+    return Reference(channel.inputs[kept], weights / weights.sum(), found.value)
 
 
 def _grid(space: Space) -> np.ndarray:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lpi.report.curves import curves
 from lpi.calibration import kl_to_probability, probability_to_kl
 from lpi.errors import InputError, unknown_name
+from lpi.report.curves import curves
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -108,9 +108,15 @@ def changes(report: Any, ax: "Axes | None" = None, quantity: str | None = None) 
     """A quantity's mean and 95% interval under the finite changes; by default the most moved."""
     ax, found, column = _axes(ax), report.findings.changes, _column(report, quantity)
     sizes = np.fmax(np.abs(found.shift), np.abs(found.first_order))[1:, column]
-    rows = np.append(0, 1 + np.sort(np.argsort(-np.nan_to_num(sizes, nan=np.inf))[: _MOST_ROWS - 1]))
+    rows = np.append(
+        0, 1 + np.sort(np.argsort(-np.nan_to_num(sizes, nan=np.inf))[: _MOST_ROWS - 1])
+    )
     shown = {name: values[rows, column] for name, values in found.estimates.items()}
-    centre = "mean" if np.isfinite(shown["mean"]).sum() == np.isfinite(shown["median"]).sum() else "median"
+    centre = (
+        "mean"
+        if np.isfinite(shown["mean"]).sum() == np.isfinite(shown["median"]).sum()
+        else "median"
+    )
     ax.axvline(shown[centre][0], c=GREY, ls=":")
     ends, what = (shown["lower"], shown["upper"]), f"posterior {centre} and 95% interval"
     if found.is_indicator[column]:

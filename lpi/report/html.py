@@ -29,7 +29,11 @@ def as_html(report: Tables, whole_page: bool) -> str:
     }
     if not whole_page:
         return environment.get_template("sections.html").render(content)
-    drawn = list(_FIGURES.items())[: 4 if report.posterior else 2] if report.findings.changes.labels else []
+    drawn = (
+        list(_FIGURES.items())[: 4 if report.posterior else 2]
+        if report.findings.changes.labels
+        else []
+    )
     content["figures"] = [(_image(plot, report), caption) for plot, caption in drawn]
     return environment.get_template("page.html").render(
         content, methods=methods(report.findings), skipped=report.skipped

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
+from lpi.analysis.findings import Findings
 from lpi.errors import listing
 from lpi.families.hyperparameters import show
-from lpi.report.strict_json import versions
-from lpi.analysis.findings import Findings
 from lpi.posterior.interface import CARRIED, REFITTED
+from lpi.report.strict_json import versions
 
 _MOST_NAMED = 40
 _ROUTES = {

@@ -1,6 +1,5 @@
 """The report in words: sections of plain text and small tables, for any format to lay out."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,10 +9,10 @@ import numpy as np
 from lpi.analysis import diagnostics
 from lpi.analysis.changes import NEEDS_REFIT, NO_MEAN, NOT_CONVERGED, OK, Changes
 from lpi.analysis.findings import Findings
-from lpi.notes import Omitted
-from lpi.findings.numbers import bound_on, rounded, with_error
-from lpi.posterior.local import Influence
 from lpi.errors import listing
+from lpi.findings.numbers import bound_on, rounded, with_error
+from lpi.notes import Omitted
+from lpi.posterior.local import Influence
 
 _ROWS = 4
 _MOST_INDICATORS = 10
@@ -119,7 +118,9 @@ def _unanswered(findings: Findings) -> Iterator[str]:
         titles = []
         for row in sorted(np.flatnonzero(is_hit.any(axis=1)), key=lambda row: -sizes[row]):
             some = listing([changes.labels[i] for i in np.flatnonzero(is_hit[row])], 1)
-            titles.append(changes.changes[row].title + ("" if is_hit[row].all() else f" (for {some})"))
+            titles.append(
+                changes.changes[row].title + ("" if is_hit[row].all() else f" (for {some})")
+            )
         if not titles:
             continue
         if sampling is None:

@@ -66,7 +66,9 @@ class Tables:
     def bounds(self) -> "DataFrame":
         """How hard the posterior presses on each bound of a prior's support."""
         pressures = self.findings.pressures
-        return _frame(list(pressures.values()), list(pressures), Pressure._fields).rename_axis("bound")
+        return _frame(list(pressures.values()), list(pressures), Pressure._fields).rename_axis(
+            "bound"
+        )
 
     @cached_property
     def changes(self) -> "DataFrame":
@@ -101,7 +103,11 @@ class Tables:
 
         found = self.findings.changes
         own = found.estimates | {f"{name}_mcse": error for name, error in found.errors.items()}
-        own |= {"shift": found.shift, "status": found.status, "first_order_shift": found.first_order}
+        own |= {
+            "shift": found.shift,
+            "status": found.status,
+            "first_order_shift": found.first_order,
+        }
         shared = {
             "hyperparameter": [change.hyperparameter for change in found.changes],
             "value": [change.value for change in found.changes],

@@ -1,13 +1,11 @@
 """Compile a function no harder than its work repays. Most run once, on little data."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from lpi.runtime.jaxprs import work_of
 from lpi.runtime.precision import float64

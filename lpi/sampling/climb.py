@@ -17,7 +17,9 @@ _NEAR_THE_PEAK = 0.01  # the rise in log density that is still expected
 Pair = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def climb(target: Target, z: np.ndarray, points: Points, metric: Metric) -> tuple[State, np.ndarray]:
+def climb(
+    target: Target, z: np.ndarray, points: Points, metric: Metric
+) -> tuple[State, np.ndarray]:
     """Where each row ends, and whether that is a peak. `metric` is a first guess at the spread."""
     here = target.evaluate(z.copy(), points)
     is_active, is_peak = here.is_finite, np.zeros(len(z), bool)
@@ -28,7 +30,9 @@ def climb(target: Target, z: np.ndarray, points: Points, metric: Metric) -> tupl
     for _ in range(_MOST_MOVES):
         direction = _direction(np.nan_to_num(here.gradient), history, unit, metric)
         rise = _dot(direction, here.gradient)
-        is_near = (rise < _NEAR_THE_PEAK) & (_dot(here.gradient, here.gradient * metric.scale**2) < 1)
+        is_near = (rise < _NEAR_THE_PEAK) & (
+            _dot(here.gradient, here.gradient * metric.scale**2) < 1
+        )
         # Rounding in a float32 model ends the climb as well.
         is_stalled = length < 1e-4
         is_peak |= is_active & (is_near | (is_stalled & (rise < 1)))
