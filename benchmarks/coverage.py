@@ -1,4 +1,4 @@
-"""Over seeds: the bias and coverage of the top eigenvalue, and the errors of reweighted moments."""
+"""Over seeds: the bias and coverage of the top eigenvalue."""
 
 import itertools
 
@@ -6,7 +6,6 @@ import numpy as np
 from scipy.signal import lfilter
 
 from benchmarks.common import choose
-from lpi.numerics import importance, weighted
 from lpi.numerics.eigen.sampled import top_eigenvalue
 
 
@@ -32,20 +31,6 @@ def study(size, correlation, top, seeds):
     return np.mean(values), covered, np.mean(upper - lower) / (2 * 1.96 * np.std(values))
 
 
-def reweighting_study(mean, sd, draws, seeds):
-    """From a standard Normal to another: the shares of runs with a number, and with a wrong one."""
-    answered = wrong = 0
-    for x in normal_chains(np.random.default_rng(0), (seeds, draws), 0.5):
-        weights = importance.smooth((x**2 - ((x - mean) / sd) ** 2)[None] / 2)
-        table = weighted.standardise(x[:, None].copy())
-        *found, dominated = weighted.moments(weights.values, table)
-        if importance.is_reliable(weights) and weighted.has_mean(weights.values, table, dominated):
-            errors = np.ravel(weighted.moment_errors(weights.values, table, *found))
-            gaps = np.abs(np.ravel(found) - [mean, sd]) / errors / np.ravel(weights.widening)
-            answered, wrong = answered + 1, wrong + (gaps.max() > 4)
-    return answered / seeds, wrong / seeds
-
-
 def ratios():
     print("hyperparameters  autocorrelation  truth  mean ratio  coverage  relative width")
     cases = [*itertools.product((2, 50), (0, 0.8), (1, 1.3, 3)), (200, 0, 1)]
@@ -54,13 +39,5 @@ def ratios():
         print(f"{size:15} {correlation:16} {top:6} {mean:11.3f} {covered:9.1%} {width:15.2f}")
 
 
-def changes():
-    print("new mean  new sd  draws  answered  off by over 4 errors")
-    targets = [(1, 1), (1.5, 1), (2, 1), (2.5, 1), (0, 0.2), (0, 1.3), (0, 1.6), (0, 2)]
-    for (mean, sd), draws in itertools.product(targets, (1000, 4000)):
-        answered, wrong = reweighting_study(mean, sd, draws, 1000)
-        print(f"{mean:8} {sd:7} {draws:6} {answered:9.0%} {wrong:21.1%}")
-
-
 if __name__ == "__main__":
-    choose({"ratios": ratios, "changes": changes}, __doc__)
+    choose({"ratios": ratios}, __doc__)

@@ -14,8 +14,8 @@ import numpy as np
 
 from lpi import verbs
 from lpi.errors import InputError, ReliabilityWarning, unknown_name
-from lpi.files.data_files import read_data
 from lpi.models.builder import problem_of
+from lpi.models.data_files import read_data
 from lpi.models.fit import Fit
 from lpi.models.fitting import fit_by_nuts
 from lpi.models.likelihood import observed_sites

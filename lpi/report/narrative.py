@@ -10,9 +10,9 @@ from lpi.analysis import diagnostics
 from lpi.analysis.changes import NEEDS_REFIT, NO_MEAN, NOT_CONVERGED, OK, Changes
 from lpi.analysis.findings import Findings
 from lpi.errors import listing
-from lpi.findings.numbers import bound_on, rounded, with_error
 from lpi.notes import Omitted
 from lpi.posterior.local import Influence
+from lpi.report.numbers import bound_on, rounded, with_error
 
 _ROWS = 4
 _MOST_INDICATORS = 10

@@ -12,8 +12,8 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lpi
-from lpi.files.data_files import read_data
 from lpi.files.draw_formats import load
+from lpi.models.data_files import read_data
 from tests.common import IGNORE_DOUBTS, assert_within, dirichlet_fisher, eigenvalues
 
 rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from numpyro.infer import NUTS, BarkerMH, DiscreteHMCGibbs
 from numpyro.infer.util import log_density
 
 import lpi
-from lpi.models.program import reparam_replaced
+from lpi.runtime import patches
 from lpi.runtime.compiling import compiled
 from tests.common import IGNORE_DOUBTS, fit
 from tests.models.models import MODELS
@@ -53,7 +53,7 @@ def test_scores_match_the_models_own_density(name):
         moved = handlers.seed(
             lambda: function(problem.layout.shift(problem.layout.values, step)), 0
         )
-        with reparam_replaced(lambda handler, message: None):
+        with patches.inside(reparam=lambda handler, message: None):
             return jax.vmap(lambda draw: log_density(moved, (), {}, draw)[0])(
                 jax.tree.map(jax.numpy.asarray, draws)
             )
