@@ -74,6 +74,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
     varying = [site for site in found.varying if not base.keys().isdisjoint(site.base)]
     column = {label: index for index, label in enumerate(scores.labels)}
     kept_scores = scores.values[:, [column[label] for label in prior.layout.labels]]
+    is_subsampled = any(site.subsampled for site in program.sites.values())
     sample = Sample(
         draws=draws,
         scores=kept_scores.reshape(*draws.shape, prior.layout.size),
@@ -81,7 +82,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
         needed=inputs_of(varying),
         edges=_edges(found, base, flat) if found.bounds else None,
         target=(lambda: target) if target and not target.joint.discrete else None,
-        refit=Refitter(fit, planned, draws) if observed else None,
+        refit=Refitter(fit, planned, draws) if observed and not is_subsampled else None,
         target_follows_edges=not program.has_reparam,
         is_normalised=all(site.is_normalised for site in varying),
         doubts=doubts,

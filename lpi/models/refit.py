@@ -11,7 +11,6 @@ from numpyro.primitives import Messenger
 from lpi.arrays import PRNGKey, Values
 from lpi.distributions.recipe import describe
 from lpi.draws import Draws
-from lpi.errors import InputError
 from lpi.models.discovery import Discovery
 from lpi.models.fit import Fit
 from lpi.models.missing_latents import deterministic_values, draw_enumerated
@@ -41,7 +40,7 @@ class _Override(Messenger):
         for name, binding in self.sites[message["name"]].bindings.items():
             if name in self.point:
                 if name in self.bounds and message.get("_control_flow_done"):
-                    raise InputError(f"A refit cannot move {name}, a bound inside scan or cond.")
+                    raise NotImplementedError(f"{name} is a bound inside scan or cond")
                 index = binding.argument.index
                 values[index] = binding.fill(values[index], self.point[name])
         message["fn"], message["overridden"] = recipe.build(values), True

@@ -27,6 +27,7 @@ from lpi.sampling.target import State, Target
 _BUDGET, _CHEAP_RUN, _COSTLY_RUN, _NUTS_RUN = 256, 1, 4, 8
 _STARTS = 256
 _MOST_DIVERGENT = 0.02
+_SAMPLER_ERRORS = (AssertionError, ImportError, RuntimeError, TypeError, ValueError)
 # Positions shaped (chain, mode, draw, coordinate), and log weights shaped (chain, mode).
 Carried = tuple[np.ndarray, np.ndarray]
 
@@ -57,6 +58,7 @@ class Carrier:
         self.doubts: list[Doubt] = []
         self.runs: Counter[str] = Counter()
         self._attempts = self._spent = self._surveys = 0
+        self._can_refit = True
 
     @cached_property
     def target(self) -> Target | None:
@@ -182,7 +184,16 @@ class Carrier:
             self._spent += _NUTS_RUN
         is_tried = not self.modes and (self.most is not None or self._spent <= _BUDGET)
         key = self._rng(2, number).integers(2**32, size=2, dtype=np.uint32)
-        draws = self.sample.refit(point, key) if is_tried else None
+        try:
+            draws = self.sample.refit(point, key) if is_tried and self._can_refit else None
+        except InputError:
+            raise
+        except _SAMPLER_ERRORS as error:  # the changes that have an answer should still be given
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            self.doubts.append(Doubt(Doubted.FAILED_RUN, f"NUTS cannot refit this model: {cause}."))
+            self._can_refit = False
+        if not self._can_refit:
+            return None
         if draws is None or not self._is_sound(draws):
             base = self.fitted.point
             changed = [f"{n}={v}" for n, v in point.items() if np.any(v != base[n])]

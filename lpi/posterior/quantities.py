@@ -131,7 +131,7 @@ class Quantities:
                     "of the posterior. Define it everywhere."
                 )
             owners = np.array([x if x in self.functions else x.rpartition("[")[0] for x in labels])
-            varies = varies | is_certain & [bool(self._reads.get(name)) for name in owners]
+            varies = varies | (is_certain & np.array([bool(self._reads.get(n)) for n in owners]))
             for name in dict.fromkeys(owners):
                 if not varies[owners == name].any():
                     raise InputError(

@@ -179,7 +179,8 @@ def insides(mcmc: MCMC) -> Insides:
     names = ("target_accept_prob", "dense_mass", "max_tree_depth", "forward_mode_differentiation")
     settings = {name: getattr(kernel, f"_{name}") for name in names if type(kernel) is NUTS}
     potential = getattr(kernel, "_potential_fn_gen", None) or getattr(kernel, "_potential_fn", None)
-    return Insides(mcmc._states, mcmc._args, mcmc._kwargs, settings, _frozen_params(potential))
+    args, kwargs = (mcmc._args, mcmc._kwargs) if mcmc._states else ((), {})
+    return Insides(mcmc._states, args, kwargs, settings, _frozen_params(potential))
 
 
 def _frozen_params(potential: Any) -> dict[str, Any]:

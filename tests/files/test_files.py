@@ -61,7 +61,7 @@ SAME = {
 @pytest.mark.parametrize("form", SAME)
 def test_forms_of_one_csv(tmp_path, form):
     (tmp_path / "draws.csv").write_bytes(SAME[form].encode())
-    assert_clean(load(tmp_path / "draws.csv", PRIOR).draws)
+    assert_clean(load(tmp_path / "draws.csv", PRIOR).values)
 
 
 REFUSED = {
@@ -129,7 +129,7 @@ def test_trees_frames_and_netcdf(tmp_path):
         tree()["posterior"].to_dataset(),
         str(tmp_path / "fit.nc"),
     ):
-        assert_clean(load(source, PRIOR).draws)
+        assert_clean(load(source, PRIOR).values)
     report = lpi.influence(lpi.from_draws(tree(), PRIOR, elementwise=["beta"]))
     assert list(report.quantities.index) == ["beta[age]", "beta[dose]", "sigma"]
     assert report.labels[:2] == ["beta.loc[age]", "beta.loc[dose]"]
@@ -240,12 +240,12 @@ def test_reference_files(reference_data):
     problem = lpi.from_draws(
         sorted(stan.glob("logistic_output_?.csv")), {"beta": dist.Cauchy(0, 2.5)}
     )
-    assert problem.posterior.draws["beta"].shape == (4, 100, 2)
+    assert problem.posterior.draws.values["beta"].shape == (4, 100, 2)
 
     table = pd.read_csv(stan / "multidim_vars.csv", comment="#")
     draws = lpi.from_draws(
         stan / "multidim_vars.csv", {"beta": dist.Cauchy(0, 2.5)}
-    ).posterior.draws
+    ).posterior.draws.values
     for column in table.filter(like="y_rep"):
         assert_array_equal(
             draws["y_rep"][(0, ..., *(int(i) - 1 for i in re.findall(r"\d+", column)))],

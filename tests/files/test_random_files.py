@@ -85,7 +85,7 @@ def test_any_arrays_survive_any_csv(
     path = tmp_path_factory.getbasetemp() / "random.csv"
     path.write_bytes(text.encode())
     try:
-        found = load(path, arrays).draws
+        found = load(path, arrays).values
     except lpi.InputError:
         assert damage
     else:

@@ -295,7 +295,7 @@ def test_bad_sources():
 
 def test_draws_without_a_chain_axis_and_sampler_columns():
     problem = lpi.from_draws({"x": NORMAL.T, "lp__": NORMAL[0]}, {"x": dist.Normal().expand([4])})
-    assert problem.posterior.shape == (1, 1000) and list(problem.posterior.draws) == ["x"]
+    assert problem.posterior.shape == (1, 1000) and list(problem.posterior.draws.values) == ["x"]
 
 
 def test_eight_schools_by_quadrature():

@@ -65,7 +65,7 @@ def rule(
         np.maximum.at(top, cells.owner, cells.log_mass)
         has_mass = cells.log_mass > top[cells.owner] - 32
         kept.append(_select(cells, ~cells.is_tail & has_mass))
-        is_pole = cells.is_tail & np.isfinite(cells.right + cells.log_mass)
+        is_pole = cells.is_tail & np.isfinite(cells.right) & np.isfinite(cells.log_mass)
         ends.append(_select(cells, is_pole & poles))
     cells, end = _join(*kept), _join(*ends)
     with np.errstate(all="ignore"):

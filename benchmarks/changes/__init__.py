@@ -1,0 +1,1 @@
+"""Finite changes against exact answers and long refits."""

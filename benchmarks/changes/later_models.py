@@ -1,0 +1,3 @@
+"""The models that were written after the method was fixed."""
+
+CASES = {}
