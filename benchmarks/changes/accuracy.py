@@ -23,7 +23,9 @@ def rows_of(case, seeds, sizes=SIZES, sources=("model", "draws")):
             fit = {"size": size, "seed": seed, "source": source}
             try:
                 with warnings.catch_warnings(action="ignore", category=lpi.ReliabilityWarning):
-                    problem = lpi.from_draws(tree, case.model if source == "model" else case.without_data)
+                    problem = lpi.from_draws(
+                        tree, case.model if source == "model" else case.without_data
+                    )
                     report = lpi.influence(problem, rng_key=seed)
             except lpi.InputError:
                 rows.append(fit | {"refused": True})
@@ -46,7 +48,10 @@ def rows_of(case, seeds, sizes=SIZES, sources=("model", "draws")):
 def _as_saved(values, diverging, length):
     def dataset(arrays):
         return xarray.Dataset(
-            {n: (("chain", "draw", *[f"{n}_dim"][: x.ndim - 2]), x[:, :length]) for n, x in arrays.items()}
+            {
+                n: (("chain", "draw", *[f"{n}_dim"][: x.ndim - 2]), x[:, :length])
+                for n, x in arrays.items()
+            }
         )
 
     groups = {"posterior": dataset(values), "sample_stats": dataset({"diverging": diverging})}
@@ -62,7 +67,9 @@ def _compared(row, truth):
     for index, name in enumerate(STATISTICS):
         found[name] = np.nan
         if truth:
-            found[name] = (row[name] - truth[0][index]) / np.hypot(row[f"{name}_mcse"], truth[1][index])
+            found[name] = (row[name] - truth[0][index]) / np.hypot(
+                row[f"{name}_mcse"], truth[1][index]
+            )
     return found
 
 

@@ -78,7 +78,9 @@ class Case:
 
     @cached_property
     def _long(self):
-        return self.sampler(_LONG_DRAWS, target_accept_prob=max(0.95, self.settings["target_accept_prob"]))
+        return self.sampler(
+            _LONG_DRAWS, target_accept_prob=max(0.95, self.settings["target_accept_prob"])
+        )
 
     def _by_long_refit(self, changed):
         draws, found = self._long(10_000, _LONG_CHAINS, changed)[0], {}
@@ -98,9 +100,8 @@ class Case:
 
     def _on_grid(self, changed):
         mesh = np.meshgrid(*self.grid.values(), indexing="ij")
-        with jax.enable_x64(True):
-            nodes = {name: x.ravel() for name, x in zip(self.grid, mesh, strict=True)}
-            level = np.asarray(self._density(nodes, self.constants | changed)).reshape(mesh[0].shape)
+        nodes = {name: x.ravel() for name, x in zip(self.grid, mesh, strict=True)}
+        level = np.float64(self._density(nodes, self.constants | changed)).reshape(mesh[0].shape)
         level = np.where(np.isnan(level), -np.inf, level)
         widths = np.meshgrid(*map(np.gradient, self.grid.values()), indexing="ij")
         mass = np.exp(level - level.max()) * np.prod(widths, axis=0)

@@ -96,7 +96,10 @@ def gaussian_process(prior):
 
 
 def logistic_growth(prior):
-    rate, limit = prior("rate", LogNormal, loc=-1, scale=0.5), prior("limit", LogNormal, loc=1, scale=0.4)
+    rate, limit = (
+        prior("rate", LogNormal, loc=-1, scale=0.5),
+        prior("limit", LogNormal, loc=1, scale=0.4),
+    )
 
     def slope(x):
         return rate * x * (1 - x / limit)
@@ -110,7 +113,10 @@ def logistic_growth(prior):
 
 
 def centred_counts(prior):
-    mu, tau = prior("mu", StudentT, df=4, loc=0, scale=1), prior("tau", LogNormal, loc=-0.5, scale=0.5)
+    mu, tau = (
+        prior("mu", StudentT, df=4, loc=0, scale=1),
+        prior("tau", LogNormal, loc=-0.5, scale=0.5),
+    )
     sample("y", Poisson(jnp.exp(sample("effect", Normal(mu, tau).expand([10]))[GROUP])), obs=COUNTS)
 
 
@@ -119,14 +125,26 @@ CASES = {
     "eight_schools": Case(eight_schools, ["mu", "tau", "z[0]"], settings=HARD),
     "hundred_effects": Case(hundred_effects, ["b[0]", "b[1]", "b[2]"]),
     "unscaled": Case(unscaled, ["b"], {"b": np.linspace(100, 320, 40_000)}),
-    "conflict": Case(conflict, ["mu", "sigma"], {"mu": np.linspace(-4, 12, 800), "sigma": positive(0.3, 20)}),
+    "conflict": Case(
+        conflict, ["mu", "sigma"], {"mu": np.linspace(-4, 12, 800), "sigma": positive(0.3, 20)}
+    ),
     "skewed": Case(skewed, ["t"], {"t": positive(1e-4, 1e5, 20_000)}),
     "separated": Case(separated, ["b"], {"b": line(5, 1, 1e9, 40_000)}),
-    "bounded": Case(bounded, ["mu", "tau"], {"mu": line(4, 5, 10), "tau": np.arange(0.01, 20, 0.02)}),
-    "concentration": Case(concentration, ["p", "k"], {"p": np.linspace(0.05, 0.95, 300), "k": positive(0.5, 64, 1401) * 2 ** (1 / 400)}),
+    "bounded": Case(
+        bounded, ["mu", "tau"], {"mu": line(4, 5, 10), "tau": np.arange(0.01, 20, 0.02)}
+    ),
+    "concentration": Case(
+        concentration,
+        ["p", "k"],
+        {"p": np.linspace(0.05, 0.95, 300), "k": positive(0.5, 64, 1401) * 2 ** (1 / 400)},
+    ),
     "collinear": Case(collinear, ["a", "b[0]", "b[2]"]),
     "horseshoe": Case(horseshoe, ["tau", "sigma", "z[0]"], settings=HARD),
     "gaussian_process": Case(gaussian_process, ["length", "height", "noise"]),
-    "logistic_growth": Case(logistic_growth, ["rate", "limit"], {"rate": positive(0.1, 3, 400), "limit": positive(0.7, 60, 400)}),
+    "logistic_growth": Case(
+        logistic_growth,
+        ["rate", "limit"],
+        {"rate": positive(0.1, 3, 400), "limit": positive(0.7, 60, 400)},
+    ),
     "centred_counts": Case(centred_counts, ["mu", "tau", "effect[0]"]),
 }

@@ -29,12 +29,12 @@ class Table:
     """
 
     def __init__(self, values: np.ndarray, has_tails: bool = True) -> None:
-        self.has_tails = has_tails
         some = values[:: max(1, len(values) // 128)]
         self.is_whole = are_whole(some)
         self.is_whole[self.is_whole] = are_whole(values[:, self.is_whole])
         self.is_indicator = self.is_whole.copy()
         self.is_indicator[self.is_whole] = np.isin(values[:, self.is_whole], (0, 1)).all(axis=0)
+        self.has_tails = has_tails & ~self.is_indicator
         ascending = np.sort(some, axis=0)
         self.centre = ascending[len(some) // 2]
         spread = ascending[3 * len(some) // 4] - ascending[len(some) // 4]
@@ -52,20 +52,24 @@ class Table:
         return rows
 
     @cached_property
-    def most_growth(self) -> np.ndarray:
-        """For each column and side; 0 for a column whose tails are both light."""
+    def growth(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each column and side: that of these draws' tails, and the most that they allow."""
 
-        def limits(block: slice) -> np.ndarray:
+        def of_block(block: slice) -> tuple[np.ndarray, np.ndarray]:
             ascending = np.sort(self.values[:, block].T.astype(np.float32, order="C"), axis=1)
             most = tails.most_growth(ascending)
             bulk = ascending[:, (tails.LEVELS * ascending.shape[1]).astype(int)]
-            is_long = np.any(tails.Tails.of(bulk, most).growth > tails.LIGHT, axis=1)
-            return (most * is_long[:, None]).T
+            return tails.Tails.of(bulk, -np.inf, most).growth.T, most.T
 
-        if not self.has_tails:
-            return np.zeros((self.values.shape[1], 2))
         with np.errstate(all="ignore"):
-            return by_blocks(limits, self.values.shape).T * ~self.is_indicator[:, None]
+            own, most = by_blocks(of_block, self.values.shape)
+        return own.T, most.T
+
+    @cached_property
+    def has_mean(self) -> np.ndarray:
+        """With equal weights."""
+        equal = np.full((1, len(self.values)), 1 / len(self.values))
+        return np.isfinite(summarise(equal, self)["posterior_mean"][0])
 
 
 def summarise(weights: np.ndarray, table: Table, with_quantiles: bool = False) -> Summary:
@@ -73,7 +77,8 @@ def summarise(weights: np.ndarray, table: Table, with_quantiles: bool = False) -
     with np.errstate(all="ignore"):
         found = _moments(weights, table)
         _allow_for_rare_events(found, weights, table)
-        is_long = table.most_growth.any(axis=1)
+        own_growth, most_growth = table.growth
+        is_long = table.has_tails & np.any(own_growth > tails.LIGHT, axis=1)
         if with_quantiles:
             shape = found["posterior_mean"].shape
             found |= {name: np.empty(shape) for name in (*QUANTILES, *QUANTILE_ERRORS)}
@@ -89,8 +94,8 @@ def summarise(weights: np.ndarray, table: Table, with_quantiles: bool = False) -
             for points in batch_slices(len(weights), -(-len(weights) // cells)):
                 ranked = Ranked(weights[points], rows, order)
                 part = {name: found[name][points, own] for name in (*MOMENTS, *ERRORS)}
-                if is_long[own].any():
-                    _allow_for_tails(part, ranked, table.most_growth[own])
+                fitted = tails.Tails.of(ranked.at(tails.LEVELS), own_growth[own], most_growth[own])
+                _allow_for_tails(part, ranked, fitted, table.has_tails[own])
                 if with_quantiles:
                     part |= _quantiles(ranked, table.is_whole[own])
                 for name, value in part.items():
@@ -132,27 +137,29 @@ def _allow_for_rare_events(found: Summary, weights: np.ndarray, table: Table) ->
             found["sd_mcse"][:, column] = (np.sqrt(sd**2 + Z95 * error) - sd) / Z95
 
 
-def _allow_for_tails(found: Summary, ranked: Ranked, most_growth: np.ndarray) -> None:
+def _allow_for_tails(
+    found: Summary, ranked: Ranked, fitted: tails.Tails, has_tails: np.ndarray
+) -> None:
     """Adds the variance that comes from draws too rare to be in every run."""
     mean, sd = (found[name][..., None, None] for name in MOMENTS)
-    fitted = tails.Tails.of(ranked.at(tails.LEVELS), most_growth)
     ranks = ranked.ranks(tails.LEVELS[[2, 5]])
     beyond = np.stack([ranks[..., 0] + 1, ranked.count - ranks[..., 1]], axis=-1)
     effective = (found["posterior_sd"] / found["mean_mcse"])[..., None] ** 2
     size = np.maximum(np.fmin(beyond / tails.OUTERMOST, effective), 20)
     values, chances = fitted.unseen(size)
-    chances = chances / size[..., None] * most_growth.any(axis=1)[:, None, None]
+    chances = chances / size[..., None] * has_tails[:, None, None]
     squares = (values - mean) ** 2
     found["mean_mcse"] = np.sqrt(found["mean_mcse"] ** 2 + np.sum(chances * squares, axis=(2, 3)))
-    of_sd = np.sum(chances * ((squares - sd**2) / (2 * sd)) ** 2, axis=(2, 3))
+    of_sd = np.sum(chances * (squares - sd**2) ** 2 / (4 * sd**2 + 1e-300), axis=(2, 3))
     found["sd_mcse"] = np.sqrt(found["sd_mcse"] ** 2 + of_sd)
 
     # Without a variance, a mean has no error. Above 1/2, Pareto k says that there is none.
-    is_heavy = fitted.hides(2, size)
-    points, columns = np.nonzero(fitted.hides(4, size) & ~is_heavy)
+    # Nor has an sd one where it rests on a long tail, and weights have halved that tail's draws.
+    is_long, is_thinned = fitted.hides(4, size), beyond < tails.OUTERMOST * ranked.count / 2
+    is_heavy = np.any(fitted.hides(2, size) | (is_long & is_thinned), axis=-1) & has_tails
+    points, columns = np.nonzero(is_long.any(axis=-1) & has_tails & ~is_heavy)
     if len(points):
-        terms = ranked.weights[points] * np.abs(ranked.columns[columns])
-        is_heavy[points, columns] = tail_shape(terms) > 0.5
+        is_heavy[points, columns] = tail_shape(np.abs(ranked.columns[columns])) > 0.5
     for value in found.values():
         value[is_heavy] = np.nan
 

@@ -18,8 +18,9 @@ OUTERMOST = ndtr(-_SCORES[-1])
 # Below this, the draws beyond the last that is seen add under a fifth to an sd's error.
 LIGHT = 0.25
 _EXTREMES = 10
-# Edges of the unseen stretch, in draws expected beyond. One run in twenty passes the last.
-_UNSEEN = np.geomspace(1, 1 / 20, 5)
+# Edges of the unseen stretch, in draws expected beyond them. One run in twenty has no draw
+# beyond the first, and one in twenty has one beyond the last.
+_UNSEEN = np.geomspace(3, 1 / 20, 6)
 
 
 class Tails(NamedTuple):
@@ -30,12 +31,12 @@ class Tails(NamedTuple):
     growth: np.ndarray
 
     @classmethod
-    def of(cls, quantiles: np.ndarray, most_growth: np.ndarray) -> "Tails":
-        """From the quantiles at `LEVELS`, along the last axis."""
+    def of(cls, quantiles: np.ndarray, least: np.ndarray | float, most: np.ndarray) -> "Tails":
+        """From the quantiles at `LEVELS`, along the last axis, and limits on the growth."""
         inner, middle, end = np.moveaxis(quantiles.reshape(*quantiles.shape[:-1], 2, 3), -1, 0)
         with np.errstate(all="ignore"):
             growth = np.nan_to_num(np.log((end - middle) / (middle - inner)) / _GAP)
-        return cls(end, end - middle, np.clip(growth, -3, most_growth))
+        return cls(end, end - middle, np.clip(growth, np.maximum(least, -3), most))
 
     def unseen(self, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Values beyond the last of `size` draws, and their probabilities, along a new axis."""
@@ -46,8 +47,8 @@ class Tails(NamedTuple):
         return self.end[..., None] + self.last_gap[..., None] * gaps, -np.diff(edges)
 
     def hides(self, power: int, size: np.ndarray) -> np.ndarray:
-        """Whether most of this moment lies beyond the last of `size` draws, on either side."""
-        return np.any(power * self.growth > -ndtri(1 / size), axis=-1)
+        """Whether most of this moment lies beyond the last of `size` draws."""
+        return power * self.growth > -ndtri(1 / size)
 
 
 def most_growth(ascending: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from lpi.runtime.threads import in_threads
 from lpi.sampling import bridge
 from lpi.sampling.diagnostics import unmixed
 from lpi.sampling.hmc import carry
+from lpi.sampling.metric import fit_bend
 from lpi.sampling.modes import carry_to_modes, separate_modes
 from lpi.sampling.sample import Sample
 from lpi.sampling.target import State, Target
@@ -77,6 +78,11 @@ class Carrier:
         if self.target is None:
             return _NUTS_RUN
         return _COSTLY_RUN if self.target.is_costly else _CHEAP_RUN
+
+    @property
+    def has_long_tails(self) -> bool:
+        z = self._starts(self.fitted.point)
+        return bool(fit_bend(z, np.zeros(z.shape[1], bool)).is_bent.any())
 
     def look_for_modes(self, points: Sequence[Values]) -> None:
         if self.target is None or self.modes:
@@ -197,7 +203,7 @@ class Carrier:
         if draws is None or not self._is_sound(draws):
             base = self.fitted.point
             changed = [f"{n}={v}" for n, v in point.items() if np.any(v != base[n])]
-            text = f"Sampling at {listing(changed)} did not converge, so it was not used."
+            text = f"Sampling at {listing(changed or ['the base'])} did not converge, so it was not used."
             self.doubts.append(Doubt(Doubted.FAILED_RUN, text))
             return None
         doubt = Doubt(Doubted.DIVERGENCES, "Some refits had divergences. Raise target_accept_prob.")

@@ -101,9 +101,10 @@ class SampledPosterior:
         found, is_open = self._blank(row_count(points), wanted), np.ones(row_count(points), bool)
         for answer in self.router.answers(points, is_open, one_by_one):
             reached = answer.weights.within_reach
-            if "first_order" in wanted and answer.anchor is self.fitted and not reached.all():
-                far = _rows_of(answer, ~reached)
-                found["first_order"][far.rows] = self._first_order(far, take(points, far.rows))
+            if "first_order" in wanted and answer.anchor is self.fitted:
+                found["first_order"][answer.rows] = self._first_order(
+                    answer, take(points, answer.rows)
+                )
             shown = np.ones_like(reached) if answer.anchor is self.fitted else reached
             found["ess"][answer.rows[shown]] = answer.weights.effective_size[shown]
             if "pareto_k" in wanted and shown.any():
@@ -114,7 +115,11 @@ class SampledPosterior:
                 part = self._results(near, take(points, near.rows), wanted, prior[near.rows])
                 for name in part.keys() & found:
                     found[name][near.rows] = part[name]
-                is_open[near.rows] = self._is_coarse(near, points, part) if one_by_one else False
+                is_open[near.rows] = part["is_lost"].any(axis=1) if "is_lost" in part else False
+                if one_by_one and "is_lost" in part and answer.anchor is self.fitted:
+                    is_open[near.rows] |= self._is_coarse(
+                        part, is_at(take(points, near.rows), self.base)
+                    )
         return found
 
     def slopes_near(self, point: Values) -> Callable[[Values], Slope] | None:
@@ -177,8 +182,12 @@ class SampledPosterior:
         found["refitted"] = is_at(points, anchor.point) & (anchor is not self.fitted)
         if summaries := set(SUMMARIES) & set(wanted):
             found |= summarise(weights.values, anchor.table, bool(summaries - {*MOMENTS, *ERRORS}))
-            is_known = np.isfinite(anchor.table.values[0])
-            found["no_mean"] = np.isnan(found["posterior_mean"]) & is_known
+            is_lacking = np.isnan(found["posterior_mean"]) & np.isfinite(anchor.table.values[0])
+            # Weights cannot tell a mean that a change makes infinite from one that they miss.
+            is_lost = is_lacking & anchor.table.has_mean if is_lacking.any() else is_lacking
+            found["no_mean"], found["is_lost"] = is_lacking & ~is_lost, is_lost
+            if self.quantities.functions:
+                found["reliable"] = ~is_lost.any(axis=1)
         if {*EVIDENCE, "posterior_kl"} & set(wanted):
             level, error = anchor.log_mass()
             found["log_evidence"] = level + weights.log_mean
@@ -200,14 +209,17 @@ class SampledPosterior:
             found |= self._predictions.evaluate(answer, points, self.fitted, whitening)
         return found
 
-    def _is_coarse(self, answer: Answer, points: Points, found: Results) -> np.ndarray:
-        """Whether a run would do better. It is also left to a run to say that a mean has gone."""
-        if "no_mean" not in found or self.sample.target is None or answer.anchor is not self.fitted:
-            return np.zeros(len(answer.rows), bool)
-        is_base = is_at(take(points, answer.rows), self.base)
+    def _is_coarse(self, found: Results, is_base: np.ndarray) -> np.ndarray:
+        """Whether a run of its own would do better than the fit's draws."""
+        if self.sample.target is None:
+            return np.zeros(len(is_base), bool)
         is_rough = (found["mean_mcse"] > _COARSE * found["posterior_sd"]) & ~self.is_indicator
-        has_gone = found["no_mean"] & ~found["no_mean"][is_base].any(axis=0)
-        return (is_rough | has_gone).any(axis=1) & ~is_base
+        # A fit that falls short of its own posterior does so for the others too. HMC falls short
+        # of tails that are heavy in its own coordinates (Livingstone et al., 2019).
+        falls_short = is_rough[is_base].any() or (
+            found["no_mean"][is_base].any() and self.carrier.has_long_tails
+        )
+        return is_rough.any(axis=1) | falls_short
 
     def _first_order(self, answer: Answer, points: Points) -> np.ndarray:
         """The shift of each mean, in sds, if it followed its derivative all the way."""

@@ -13,7 +13,7 @@ import numpy as np
 from lpi.arrays import Points, Values
 from lpi.runtime.batching import take
 from lpi.runtime.precision import float64
-from lpi.sampling.metric import fit_bend, fit_metric
+from lpi.sampling.metric import fit_bend, fit_metric, no_bend
 from lpi.sampling.target import State, Target
 
 Region = Callable[[np.ndarray], np.ndarray]  # which rows lie inside
@@ -51,15 +51,17 @@ class Chains:
         self.target, self.state, self.rng, self.region = target, start, rng, region
         self.points = points
         self.step, self.patience, self.steps_taken = target.size**-0.25, 1.0, 0
+        self.bend = no_bend(target.size)
         self.refit(sample)
 
     def refit(self, sample: State) -> None:
-        self.bend = fit_bend(sample.z)
+        self.bend = fit_bend(sample.z, self.bend.is_bent)
         u, gradient, _ = self.bend.inward(sample.z, sample.gradient)
         self.metric = fit_metric(u, gradient)
         # A quarter turn in the widest direction leaves a Normal's draws independent.
         widest = self.metric.whiten(u - u.mean(axis=0)).std(axis=0)
-        self.duration = np.pi / 2 * np.clip(np.quantile(widest, 0.99), 1, 4)
+        least = 1 if self.region is None else 0.2  # a region can be narrower than the density
+        self.duration = np.pi / 2 * np.clip(np.quantile(widest, 0.99), least, 4)
         self._placed = jax.device_put((self.metric, self.bend))
 
     def move(self) -> float:

@@ -13,8 +13,9 @@ from lpi.arrays import Array
 
 _MOST_DENSE = 128
 _LOW_RANK = 32
-# The range of the middle 98% over that of the middle half: 3.4 for a Normal, 5.6 for a Laplace.
-_LONG_TAILED = 7
+# The last 1% lies this many interquartile ranges from the median: 1.7 for a Normal, 2.8 for a
+# Laplace, and 3.6 for an exponential.
+_LONG_TAILED = 4
 
 
 class Metric(NamedTuple):
@@ -112,9 +113,11 @@ def no_bend(size: int) -> Bend:
     return Bend(np.zeros(size, bool), np.zeros(size), np.ones(size))
 
 
-def fit_bend(positions: np.ndarray) -> Bend:
+def fit_bend(positions: np.ndarray, was_bent: np.ndarray) -> Bend:
     ascending = np.sort(positions[:: max(1, len(positions) // 512)], axis=0)
     places = np.array([0.01, 0.25, 0.5, 0.75, 0.99]) * (len(ascending) - 1)
     lowest, lower, median, upper, highest = ascending[np.round(places).astype(int)]
-    is_bent = (highest - lowest > _LONG_TAILED * (upper - lower)) & (upper > lower)
+    reach = np.maximum(highest - median, median - lowest)
+    is_bent = (reach > _LONG_TAILED * (upper - lower)) & (upper > lower)
+    is_bent |= was_bent & (upper > lower)  # a few draws can miss a tail, but not invent one
     return Bend(is_bent, median, np.where(is_bent, upper - lower, 1.0))

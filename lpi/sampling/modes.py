@@ -22,6 +22,8 @@ _MOST_MODES = 3
 _SCATTER = (0, 12, -12, 0, 36, -36, 4, -4)
 # The log of a share that would change no variance by 1%, a thousand sds away.
 _NEGLIGIBLE = -18
+# The same, thirty sds away.
+_SLIGHT = -12
 
 
 class Peak(NamedTuple):
@@ -56,6 +58,8 @@ def separate_modes(
         known, own_mass = [own], None
         for row in rows[1:][is_peak[rows[1:]]]:
             if len(known) > _MOST_MODES or not all(_is_apart(ends.z[row], z, home) for z in known):
+                continue
+            if not _has_valley(target, own, ends.z[row], point):
                 continue
             level = ends.log_density[rows[0]]
             if index == 0 and abs(ends.log_density[row] - level) < 0.02 + 1e-6 * abs(level):
@@ -97,6 +101,12 @@ def _is_apart(z: np.ndarray, other: np.ndarray, home: np.ndarray) -> bool:
     line = (z - other) / spread
     along = (home - home.mean(axis=0)) / spread @ line
     return bool(np.abs(along).max() < line @ line / 2)
+
+
+def _has_valley(target: Target, z: np.ndarray, other: np.ndarray, point: Values) -> bool:
+    """Far out in a heavy tail the slope is so slight that a climb ends there too."""
+    levels = target.at(np.linspace(z, other, target.rows), point).log_density
+    return not np.all(levels > min(levels[0], levels[-1]) - 0.1)
 
 
 def _peak(
@@ -151,15 +161,27 @@ def _peaks_at(
     point: Values,
     rng: np.random.Generator,
 ) -> list[Peak]:
-    """The fit's own first. At this point some modes may have merged or faded."""
+    """The fit's own first. One that has faded at this point can leave a shelf that still counts."""
     metric: Metric = fit_metric(home.z, home.gradient)
     starts = np.vstack([np.median(home.z, axis=0), *modes])
     ends, is_peak = climb(target, starts, target.repeated(point, len(starts)), metric)
-    places = [ends.z[0] if is_peak[0] else starts[0]]
-    for z in ends.z[1:][is_peak[1:]]:
-        if all(_is_apart(z, other, home.z) for other in places):
-            places.append(z)
-    return [_peak(target, z, point, metric.scale, rng) for z in places]
+    places, is_standing = starts.copy(), np.zeros(len(starts), bool)
+    # Of those that climb to one peak, it belongs to the nearest.
+    for index in np.argsort(np.linalg.norm(metric.whiten(ends.z - starts), axis=1)):
+        if all(_is_apart(ends.z[index], z, home.z) for z in places[is_standing]):
+            is_standing[index] = True
+            places[index] = ends.z[index] if is_peak[index] else starts[index]
+    peaks = [_peak(target, z, point, metric.scale, rng) for z in places]
+    best = max(peaks, key=lambda peak: peak.log_mass)
+
+    def counts(index: int) -> bool:
+        if not _is_apart(peaks[index].z, best.z, home.z):
+            return False
+        line = np.linspace(peaks[index].z, best.z, target.rows)
+        levels = target.at(line, point).log_density[_region(peaks, index)(line)]
+        return np.nanmax(levels) + np.log(peaks[index].scale).sum() > best.log_mass + _SLIGHT
+
+    return [peak for index, peak in enumerate(peaks) if is_standing[index] or counts(index)]
 
 
 def _region(peaks: Sequence[Peak], index: int) -> Region:
