@@ -24,7 +24,7 @@ from lpi.errors import InputError
 from lpi.families.hyperparameters import plain
 from lpi.numerics.eigen import dense
 from lpi.numerics.quantiles import Z95
-from lpi.numerics.summaries import ERRORS, MOMENTS
+from lpi.numerics.summaries import MOMENTS
 from lpi.posterior.interface import Slope
 from lpi.posterior.local import metric_of
 from lpi.runtime.batching import take
@@ -155,19 +155,25 @@ class Search:
         return None
 
     def _slide(self, place: np.ndarray | None) -> _Tip | None:
-        """Along the threshold to the least KL. If that leaves the draws' reach, again from there."""
+        """Along the threshold to the least KL. Then again from there, until it settles."""
+        best = None
         for _ in range(_MOST_SLIDES):
             if place is None or (slopes := self._slopes_near(place)) is None:
-                return None
-            place = self._least_kl(place, slopes)
-            points = self._points(place[None])
-            found = self.evaluator.evaluate(points, (*MOMENTS, *ERRORS, "prior_kl"))
-            mean, error = found["posterior_mean"].item(), found["mean_mcse"].item()
-            if not found["reliable"][0]:
-                return None
-            if abs(mean - self.threshold) < 1e-6 * self.base_sd + error / 4:
-                return _Tip(_Stop(place, found["prior_kl"].item(), mean), error, slopes)
-        return None
+                break
+            start, place = place, self._least_kl(place, slopes)
+            reached = self._slopes_near(place)
+            if reached is None:
+                break
+            slope = reached(self._point(place))
+            error = float(np.linalg.norm([batch.mean[0] for batch in slope.deviations()]))
+            if abs(slope.mean[0] - self.threshold) < 1e-6 * self.base_sd + error / 4:
+                kl = self.problem.prior.kl(self._points(place[None])).item()
+                has_settled = best is not None and kl > best.stop.kl * (1 - 1e-5)
+                if not has_settled:
+                    best = _Tip(_Stop(place, kl, float(slope.mean[0])), error, reached)
+                if has_settled or np.array_equal(place, start):
+                    break
+        return best
 
     def _least_kl(self, start: np.ndarray, slopes: Slopes) -> np.ndarray:
         white = self._whitening(start)

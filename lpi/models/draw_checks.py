@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpyro.infer.util import potential_energy
 
-from lpi.arrays import DrawArrays
+from lpi.arrays import Array, DrawArrays
 from lpi.draws import Draws
 from lpi.errors import InputError, listing
 from lpi.models.fit import Fit
 from lpi.models.program import Shapes
 from lpi.notes import Doubt, Doubted
+from lpi.runtime.compiling import jit
+from lpi.runtime.precision import precision
 from lpi.sampling.identities import misfit
 from lpi.sampling.target import Target
 
@@ -82,7 +85,17 @@ def _has_changed(fit: Fit, target: Target) -> bool:
     z = np.concatenate([np.ravel(position[name]) for name in target.joint.reads], dtype=float)
     if target.joint.discrete or len(z) != target.size:
         return False
+    tolerance = 0.01 + 1e-5 * abs(energy)
+    if abs(target.at(z[None], {}).log_density[0] + energy) <= tolerance:
+        return False
+
+    # Float32 can be further off than that, so the sampler's own sum decides.
+    def energy_at(nudge: Array) -> Array:
+        nudged = {name: (x * nudge).astype(x.dtype) for name, x in position.items()}
+        return potential_energy(fit.model, (), {}, nudged)
+
+    with precision(fit.model.x64, validate=True):
+        run = jit(energy_at, optimise=False)
+        found = np.array([run(nudge) for nudge in _NUDGES])
     # The nudges show what rounding does to an ill-conditioned model.
-    found = target.at(z * _NUDGES[:, None], {}).log_density
-    with np.errstate(invalid="ignore"):
-        return bool(abs(found[0] + energy) > 0.02 + 1e-5 * abs(energy) + 20 * np.ptp(found))
+    return bool(abs(found[0] - energy) > tolerance + 20 * np.ptp(found))

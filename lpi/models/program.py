@@ -20,6 +20,7 @@ from lpi.errors import InputError
 from lpi.models.model import Model
 from lpi.models.traced_sites import Part, TracedSite, read_site
 from lpi.runtime import patches
+from lpi.runtime.float64_replay import replay_in_float64
 from lpi.runtime.jaxprs import equations
 from lpi.runtime.precision import precision, widen
 
@@ -116,7 +117,10 @@ class Program:
         still = jax.lax.stop_gradient({name: jnp.asarray(given[name]) for name in wanted})
         inputs = {name: still[name].astype(shape.dtype) for name, shape in wanted.items()}
         flat = jax.tree.leaves(({name: inputs[name] for name in moving}, inputs))
-        *slopes, value = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, traced.jaxpr.consts, *flat)
+        # JAX 0.12 cannot lower the float32 `sinpi` of a Python number where float64 is on.
+        has_sinpi = any(e.primitive.name == "sinpi" for e, _ in equations(traced.jaxpr.jaxpr))
+        interpreter = replay_in_float64 if has_sinpi else jax.core.eval_jaxpr
+        *slopes, value = interpreter(traced.jaxpr.jaxpr, traced.jaxpr.consts, *flat)
         pairs = zip(sorted(moving), slopes, strict=True)
         change = sum(jnp.sum(widen(slope) * (given[name] - still[name])) for name, slope in pairs)
         return fixed + widen(value) + change

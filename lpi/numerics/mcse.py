@@ -4,21 +4,33 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size
 
 BATCHES = 32
+_STRETCHES = 256
 
 
 def effective_size(series: np.ndarray) -> np.ndarray:
     """The effective sample size, capped as Stan caps it for antithetic chains."""
     count = series.shape[0] * series.shape[1]
+    size = _by_autocorrelation(series)
+    # That sum ends at the first lag without correlation. An ensemble's draws, laid end to end,
+    # are correlated only at longer lags, which the means of short stretches do show.
+    length = count // _STRETCHES
+    if len(series) > 1 or length < 2:
+        return size
+    means = (
+        series[:, : length * _STRETCHES].reshape(1, _STRETCHES, length, *series.shape[2:]).mean(2)
+    )
+    with np.errstate(all="ignore"):
+        by_means = _by_autocorrelation(means) * series.var(axis=(0, 1)) / means.var(axis=(0, 1))
+    is_beyond_chance = by_means < size / 2
+    return np.where(is_beyond_chance, by_means, size)
+
+
+def _by_autocorrelation(series: np.ndarray) -> np.ndarray:
+    count = series.shape[0] * series.shape[1]
     with np.errstate(all="ignore"):
         size = effective_sample_size(series)
-        cap = count * max(np.log10(count), 1.0)
-        size = np.where(size > 0, np.minimum(size, cap), np.where(np.isnan(size), count, cap))
-        # That sum ends at the first lag without correlation. An ensemble's draws, laid end to
-        # end, are correlated only at longer lags, which batches do see.
-        flat = centre(series.reshape(count, *series.shape[2:]).astype(float))
-        by_batches = np.sum(flat**2, axis=0) * count / sum_variance(batch_sums(flat))
-    is_beyond_chance = by_batches < size / 3
-    return np.where(is_beyond_chance, by_batches, size)
+    cap = count * max(np.log10(count), 1.0)
+    return np.where(size > 0, np.minimum(size, cap), np.where(np.isnan(size), count, cap))
 
 
 def mean_error(series: np.ndarray) -> np.ndarray:
@@ -32,9 +44,9 @@ def batch_slices(count: int, batches: int = BATCHES) -> list[slice]:
     return [slice(start, stop) for start, stop in zip(edges[:-1], edges[1:], strict=True)]
 
 
-def batch_sums(terms: np.ndarray, axis: int = 0) -> np.ndarray:
+def batch_sums(terms: np.ndarray, axis: int = 0, batches: int = BATCHES) -> np.ndarray:
     """Sums over each batch of the draws along `axis`. The batches come first."""
-    starts = [batch.start for batch in batch_slices(terms.shape[axis])]
+    starts = [batch.start for batch in batch_slices(terms.shape[axis], batches)]
     return np.moveaxis(np.add.reduceat(terms, starts, axis=axis), axis, 0)
 
 
@@ -46,8 +58,16 @@ def sum_variance(deviations: np.ndarray) -> np.ndarray:
     divisor is that of Student's variance, since the batches are few.
     """
     count = len(deviations)
-    neighbours = np.sum(deviations[1:] * deviations[:-1], axis=0)
-    return (np.sum(deviations**2, axis=0) + 2 * np.maximum(neighbours, 0)) * count / (count - 3)
+    squares = np.sum(deviations**2, axis=0)
+    total, is_correlated = squares, True
+    for lag in range(1, count // 4 + 1):
+        covariance = np.sum(deviations[lag:] * deviations[:-lag], axis=0) * is_correlated
+        total = total + 2 * np.maximum(covariance, 0)
+        # The next lag counts only if this one is two of its own errors above zero.
+        is_correlated = covariance > 2 / np.sqrt(count) * squares
+        if not np.any(is_correlated):
+            break
+    return total * count / (count - 3)
 
 
 def batch_error(replicates: np.ndarray) -> np.ndarray:

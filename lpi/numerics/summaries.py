@@ -11,6 +11,7 @@ from lpi.numerics import tails
 from lpi.numerics.mcse import batch_slices, batch_sums, sum_variance
 from lpi.numerics.pareto import tail_shape
 from lpi.numerics.quantiles import INTERVAL, OUTLINE, Z95, Ranked, are_whole
+from lpi.runtime.batching import take
 from lpi.runtime.threads import by_blocks, in_threads
 
 Summary = dict[str, np.ndarray]
@@ -77,8 +78,7 @@ def summarise(weights: np.ndarray, table: Table, with_quantiles: bool = False) -
     with np.errstate(all="ignore"):
         found = _moments(weights, table)
         _allow_for_rare_events(found, weights, table)
-        own_growth, most_growth = table.growth
-        is_long = table.has_tails & np.any(own_growth > tails.LIGHT, axis=1)
+        is_long = table.has_tails & np.any(table.growth[0] > tails.LIGHT, axis=1)
         if with_quantiles:
             shape = found["posterior_mean"].shape
             found |= {name: np.empty(shape) for name in (*QUANTILES, *QUANTILE_ERRORS)}
@@ -94,8 +94,7 @@ def summarise(weights: np.ndarray, table: Table, with_quantiles: bool = False) -
             for points in batch_slices(len(weights), -(-len(weights) // cells)):
                 ranked = Ranked(weights[points], rows, order)
                 part = {name: found[name][points, own] for name in (*MOMENTS, *ERRORS)}
-                fitted = tails.Tails.of(ranked.at(tails.LEVELS), own_growth[own], most_growth[own])
-                _allow_for_tails(part, ranked, fitted, table.has_tails[own])
+                _allow_for_tails(part, ranked, table, own)
                 if with_quantiles:
                     part |= _quantiles(ranked, table.is_whole[own])
                 for name, value in part.items():
@@ -137,15 +136,20 @@ def _allow_for_rare_events(found: Summary, weights: np.ndarray, table: Table) ->
             found["sd_mcse"][:, column] = (np.sqrt(sd**2 + Z95 * error) - sd) / Z95
 
 
-def _allow_for_tails(
-    found: Summary, ranked: Ranked, fitted: tails.Tails, has_tails: np.ndarray
-) -> None:
+def _allow_for_tails(found: Summary, ranked: Ranked, table: Table, columns: np.ndarray) -> None:
     """Adds the variance that comes from draws too rare to be in every run."""
     mean, sd = (found[name][..., None, None] for name in MOMENTS)
-    ranks = ranked.ranks(tails.LEVELS[[2, 5]])
-    beyond = np.stack([ranks[..., 0] + 1, ranked.count - ranks[..., 1]], axis=-1)
+    (own_growth, most_growth), has_tails = take(table.growth, columns), table.has_tails[columns]
+    fitted = tails.Tails.of(ranked.at(tails.LEVELS), own_growth, most_growth)
+
+    def shares(level: int) -> np.ndarray:
+        """Of the draws that equal weights would put beyond this quantile, on each side."""
+        ranks = ranked.ranks(tails.LEVELS[[level, level + 3]])
+        beyond = np.stack([ranks[..., 0] + 1, ranked.count - ranks[..., 1]], axis=-1)
+        return beyond / (tails.LEVELS[level] * ranked.count)
+
     effective = (found["posterior_sd"] / found["mean_mcse"])[..., None] ** 2
-    size = np.maximum(np.fmin(beyond / tails.OUTERMOST, effective), 20)
+    size = np.maximum(np.fmin(shares(2) * ranked.count, effective), 20)
     values, chances = fitted.unseen(size)
     chances = chances / size[..., None] * has_tails[:, None, None]
     squares = (values - mean) ** 2
@@ -154,12 +158,13 @@ def _allow_for_tails(
     found["sd_mcse"] = np.sqrt(found["sd_mcse"] ** 2 + of_sd)
 
     # Without a variance, a mean has no error. Above 1/2, Pareto k says that there is none.
-    # Nor has an sd one where it rests on a long tail, and weights have halved that tail's draws.
-    is_long, is_thinned = fitted.hides(4, size), beyond < tails.OUTERMOST * ranked.count / 2
-    is_heavy = np.any(fitted.hides(2, size) | (is_long & is_thinned), axis=-1) & has_tails
-    points, columns = np.nonzero(is_long.any(axis=-1) & has_tails & ~is_heavy)
+    # Nor has an sd one where it rests on a long tail, and the weights lean on that tail.
+    is_long = fitted.hides(4, size)
+    is_strained = (is_long | (own_growth > tails.LONG)) & (shares(1) < 2 / 3)
+    is_heavy = np.any(fitted.hides(2, size) | is_strained, axis=-1) & has_tails
+    points, suspects = np.nonzero(is_long.any(axis=-1) & has_tails & ~is_heavy)
     if len(points):
-        is_heavy[points, columns] = tail_shape(np.abs(ranked.columns[columns])) > 0.5
+        is_heavy[points, suspects] = tail_shape(np.abs(ranked.columns[suspects])) > 0.5
     for value in found.values():
         value[is_heavy] = np.nan
 

@@ -14,9 +14,10 @@ _GAP = 0.8
 _SCORES = 0.6 + _GAP * np.arange(3)
 # The lower tail, then the upper, each from the inside outward.
 LEVELS = ndtr(np.concatenate([-_SCORES, _SCORES]))
-OUTERMOST = ndtr(-_SCORES[-1])
 # Below this, the draws beyond the last that is seen add under a fifth to an sd's error.
 LIGHT = 0.25
+# Above this, half of the fourth moment comes from the last 2.5% of the draws or beyond.
+LONG = 0.5
 _EXTREMES = 10
 # Edges of the unseen stretch, in draws expected beyond them. One run in twenty has no draw
 # beyond the first, and one in twenty has one beyond the last.

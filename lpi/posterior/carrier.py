@@ -58,7 +58,7 @@ class Carrier:
         self.modes: list[np.ndarray] = []  # peaks that the fit's draws do not reach
         self.doubts: list[Doubt] = []
         self.runs: Counter[str] = Counter()
-        self._attempts = self._spent = self._surveys = 0
+        self._attempts = self._charged = self._spent = self._surveys = 0
         self._can_refit = True
 
     @cached_property
@@ -70,7 +70,7 @@ class Carrier:
         if self.sample.refit is None:
             return 0
         if self.most is not None:
-            return self.most - self._attempts
+            return self.most - self._charged
         return max(_BUDGET - self._spent, 0) // self._price
 
     @property
@@ -93,10 +93,13 @@ class Carrier:
         with np.errstate(all="ignore"):
             self.modes = separate_modes(self.target, homes, points, self._rng(0, self._surveys))
 
-    def anchors_at(self, points: Sequence[Values]) -> Iterator[Anchor | None]:
+    def anchors_at(
+        self, points: Sequence[Values], is_free: bool = False
+    ) -> Iterator[Anchor | None]:
         """None where a run fails. The runs share the cores, and do not depend on their number."""
         numbered = list(enumerate(points, self._attempts + 1))
         self._attempts += len(points)
+        self._charged += len(points) * (not is_free)
         self._spent += len(points) * self._price
         starts = [self._starts_if_carried(point) for point in points]
 

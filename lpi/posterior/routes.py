@@ -59,7 +59,7 @@ class Router:
 
     def _judge_the_fit(self) -> None:
         """Whether the other modes matter even under the fitted prior."""
-        (anchor,) = self.carrier.anchors_at([self.fitted.point])
+        (anchor,) = self.carrier.anchors_at([self.fitted.point], is_free=True)
         if anchor is None or anchor.modes == 1:
             return
         self.anchors.append(anchor)
@@ -127,6 +127,16 @@ class Router:
                             anchor, row[None] if alone else np.flatnonzero(is_open)
                         )
                         self._keep(anchor)
+
+    def anchor_near(self, point: Values, preferred: Anchor) -> Anchor | None:
+        points, is_open = take(point, None), np.ones(1, bool)
+        if next(self.weighed(points, np.zeros(1, int), preferred)).weights.within_reach[0]:
+            return preferred
+        found = None
+        for answer in self.answers(points, is_open, True):
+            if answer.weights.within_reach[0]:
+                found, is_open[0] = answer.anchor, False
+        return found
 
     def _next_centre(self, waiting: np.ndarray, distances: np.ndarray) -> np.ndarray:
         """Far enough from every anchor that its own reach is not wasted, and no farther."""

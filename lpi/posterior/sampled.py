@@ -66,6 +66,7 @@ class SampledPosterior:
         self._predictions = predictand and Predictions(
             predictand, problem.layout, self._scores, key
         )
+        self._last_anchor = self.fitted
         self.offers = [*WEIGHTS, *ERRORS, "ratio_mcse", *(EVIDENCE if sample.is_normalised else ())]
 
     @property
@@ -125,12 +126,10 @@ class SampledPosterior:
     def slopes_near(self, point: Values) -> Callable[[Values], Slope] | None:
         if not point:
             return lambda _: self._slope(self.fitted, self.sample.draws.weights, self.sample.scores)
-        answers = self.router.answers(take(self.base | point, None), np.ones(1, bool), True)
-        anchor = next((a.anchor for a in answers if a.weights.within_reach[0]), None)
+        anchor = self.router.anchor_near(self.base | point, self._last_anchor)
         if anchor is None:
             return None
-        if anchor is not self.fitted and anchor not in self.router.anchors:
-            self.router.anchors.append(anchor)
+        self._last_anchor = anchor  # a search settles only if it stays with the same draws
 
         def slope(other: Values) -> Slope:
             whole = self.base | other

@@ -10,7 +10,7 @@ from lpi.arrays import Values
 from lpi.numerics.mcse import BATCHES, batch_sums, sum_variance
 from lpi.runtime.batching import take
 from lpi.sampling.hmc import Region
-from lpi.sampling.metric import Metric, fit_metric
+from lpi.sampling.metric import Metric, fit_metric, unit_metric
 from lpi.sampling.target import State, Target
 
 _FEWEST_SHARED = 10
@@ -83,7 +83,11 @@ def _split(target: Target, side: Side) -> tuple[State, Frame]:
     early = take(early, early.is_finite)
     metric = fit_metric(early.z, early.gradient)
     # A Newton step from the mean: for a Normal it is the exact centre.
-    centre = early.z.mean(axis=0) + metric.velocity(early.gradient.mean(axis=0))
+    mean, pull = early.z.mean(axis=0), early.gradient.mean(axis=0)
+    centre = mean + metric.velocity(pull)
+    is_piled_up = pull @ metric.velocity(pull) > 0.25 + 10 * size / len(early.z)
+    if is_piled_up:  # against an edge, where gradients say nothing of the spread
+        centre, metric = mean, unit_metric(size)._replace(scale=early.z.std(axis=0))
     return take(late, late.is_finite), (centre, metric)
 
 

@@ -52,7 +52,7 @@ def doubts_of(draws: Draws) -> list[Doubt]:
         for name, value in draws.values.items()
         if value.size and value.dtype.kind == "f"
     }
-    if few := [name for name, size in sizes.items() if size * 0.05 < FEWEST_IN_A_TAIL]:
+    if few := [name for name, size in sizes.items() if size * 0.025 < FEWEST_IN_A_TAIL]:
         text = (
             f"The effective sample size (ESS) in the tails of {listing(few)} is only "
             f"{min(sizes.values()):.0f}, too few for the ends of intervals. Take more draws."

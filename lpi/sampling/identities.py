@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 
 from lpi.arrays import Points
 from lpi.draws import Draws
-from lpi.numerics.mcse import BATCHES, batch_slices, batch_sums, sum_variance
+from lpi.numerics.mcse import BATCHES, batch_slices, batch_sums, effective_size, sum_variance
 from lpi.runtime.batching import take
 from lpi.runtime.precision import float64
 from lpi.sampling.hmc import Chains
@@ -22,6 +22,8 @@ _FALSE_ALARMS = 1e-3  # at each of the two stages
 _MOST_CROSSED = 64
 _CLIP = 3
 _MOVES = 4
+# So far out in a tail, Student's t holds only for sums that are themselves nearly Normal.
+_EFFECTIVE_IN_A_BATCH, _FEWEST_BATCHES = 50, 10
 
 
 class Misfit(NamedTuple):
@@ -52,26 +54,24 @@ def misfit(target: Target, draws: Draws) -> Misfit | None:
 
 def _test(target: Target, state: State, points: Points) -> Misfit:
     identities = _Identities(state.z, np.array(target.joint.owners))
+
+    def limit(comparisons: int) -> float:
+        return float(-stdtrit(identities.count - 1, _FALSE_ALARMS / 2 / comparisons))
+
     before = identities.batches(state)
     errors = _in_errors(before, len(state.z))
     worst = int(np.argmax(errors))
-    is_certain = errors[worst] > _limit(len(errors))
+    is_certain = errors[worst] > limit(len(errors))
     if is_certain:
-        is_flagged = errors > _limit(len(errors))
+        is_flagged = errors > limit(len(errors))
         change = identities.batches(_moved(target, state, points)) - before
-        is_certain = _in_errors(change[:, is_flagged], len(state.z)).max() > _limit(
-            is_flagged.sum()
-        )
+        is_certain = _in_errors(change[:, is_flagged], len(state.z)).max() > limit(is_flagged.sum())
     return Misfit(str(identities.sites[worst]), float(errors[worst]), bool(is_certain))
-
-
-def _limit(comparisons: int) -> float:
-    return float(-stdtrit(BATCHES - 1, _FALSE_ALARMS / 2 / comparisons))
 
 
 def _in_errors(batches: np.ndarray, count: int) -> np.ndarray:
     total = batches.sum(axis=0)
-    shares = batch_sums(np.full(count, 1 / count))[:, None]
+    shares = batch_sums(np.full(count, 1 / count), batches=len(batches))[:, None]
     return np.nan_to_num(np.abs(total) / np.sqrt(sum_variance(batches - shares * total)))
 
 
@@ -85,6 +85,8 @@ class _Identities:
         # Small sites first, so that a large one does not crowd them out.
         sizes = np.diff(self.starts, append=len(owners))
         self.crossed = np.argsort(np.repeat(sizes, sizes), kind="stable")[:_MOST_CROSSED]
+        size = np.median(effective_size(z[None, :, self.crossed[:8]]))
+        self.count = int(np.clip(size / _EFFECTIVE_IN_A_BATCH, _FEWEST_BATCHES, BATCHES))
         self.is_pair = ~np.eye(len(self.crossed), dtype=bool)
         of_pairs = np.broadcast_to(owners[self.crossed], self.is_pair.shape)[self.is_pair]
         whole = owners[self.starts]
@@ -93,7 +95,7 @@ class _Identities:
     def batches(self, state: State) -> np.ndarray:
         """Sums over each batch of draws, shaped (batch, identity)."""
         found = []
-        for batch in batch_slices(len(state.z)):
+        for batch in batch_slices(len(state.z), self.count):
             u, g = (state.z[batch] - self.centre) / self.scale, state.gradient[batch] * self.scale
             f = np.clip(u, -_CLIP, _CLIP)
             each = g.sum(axis=0), np.sum(f * g + (np.abs(u) < _CLIP), axis=0)

@@ -175,7 +175,7 @@ def _peaks_at(
     best = max(peaks, key=lambda peak: peak.log_mass)
 
     def counts(index: int) -> bool:
-        if not _is_apart(peaks[index].z, best.z, home.z):
+        if not _is_apart(peaks[index].z, best.z, best.around.z):
             return False
         line = np.linspace(peaks[index].z, best.z, target.rows)
         levels = target.at(line, point).log_density[_region(peaks, index)(line)]
