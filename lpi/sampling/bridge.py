@@ -14,7 +14,7 @@ from lpi.sampling.metric import Metric, fit_metric, unit_metric
 from lpi.sampling.target import State, Target
 
 _FEWEST_SHARED = 10
-_MOST_ROWS = 2048
+_MOST_ROWS = 1024
 
 
 class LogRatio(NamedTuple):

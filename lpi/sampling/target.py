@@ -53,8 +53,8 @@ class Target:
         self.joint, self.base, self.size = joint, base, len(joint.owners)
         self._gradient = jax.jit(jax.value_and_grad(joint.log_density))
         self._constrain, self._unconstrain = Mapped(joint.constrain), Mapped(joint.unconstrain)
-        self._straight = unit_metric(self.size), no_bend(self.size)
         with float64():
+            self._straight = jax.device_put((unit_metric(self.size), no_bend(self.size)))
             jaxpr = self._gradient.trace(np.zeros(self.size), base).jaxpr.jaxpr
             self.is_costly = numbers_handled(jaxpr) > _COSTLY
             # An adaptive solver, say, which can take without end at wild values.
