@@ -12,7 +12,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import log_density
 
 STATISTICS = ("mean", "sd", "lower", "upper")
-_LONG_CHAINS, _LONG_DRAWS = 4, 12_500
+_LONG_CHAINS, _LONG_DRAWS = 2, 20_000
 
 
 def line(centre, width, reach, count=600):

@@ -136,7 +136,7 @@ CASES = {
     "concentration": Case(
         concentration,
         ["p", "k"],
-        {"p": np.linspace(0.05, 0.95, 300), "k": positive(0.5, 64, 1401) * 2 ** (1 / 400)},
+        {"p": np.linspace(0.05, 0.95, 120), "k": positive(0.5, 64, 561) * 2 ** (1 / 160)},
     ),
     "collinear": Case(collinear, ["a", "b[0]", "b[2]"]),
     "horseshoe": Case(horseshoe, ["tau", "sigma", "z[0]"], settings=HARD),
