@@ -1,5 +1,6 @@
 """Fits, problems and closed forms that several test files share."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -18,13 +19,23 @@ Y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 SIGMA = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 COUNTS = np.array([2.0, 4, 4])
 IGNORE_DOUBTS = "ignore::lpi.ReliabilityWarning"
+# Another CPU gives other draws, so a statistical test must pass whatever this is.
+SHIFT = 1000 * int(os.environ.get("LPI_SEED_SHIFT", 0))
+
+
+def generator(seed=0):
+    return np.random.default_rng(SHIFT + seed)
+
+
+def jax_key(seed=0):
+    return jax.random.key(SHIFT + seed)
 
 
 def fit(model, *args, draws=1000, chains=1, warmup=400, kernel=None, seed=0, **kwargs):
     kernel = kernel or NUTS(model, target_accept_prob=0.95)
     options = {"num_chains": chains, "chain_method": "vectorized", "progress_bar": False}
     mcmc = MCMC(kernel, num_warmup=warmup, num_samples=draws, **options)
-    mcmc.run(jax.random.key(seed), *args, **kwargs)
+    mcmc.run(jax_key(seed), *args, **kwargs)
     return mcmc
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lpi.__main__ import main
-from tests.common import ROOT, assert_within
+from tests.common import ROOT, assert_within, generator
 
 MODEL, DATA = (str(ROOT / "notebooks" / f"eight_schools.{suffix}") for suffix in ("py", "json"))
 COUNTS_FROM_ONE = """import numpyro, numpyro.distributions as d
@@ -49,7 +49,7 @@ def test_draws_with_a_dict_of_priors(tmp_path, capfd):
     (tmp_path / "p.py").write_text(
         "import numpyro.distributions as d\nprint('hello')\nprior = {'x': d.Normal()}"
     )
-    x = np.random.default_rng(0).normal(0, 0.5, 1000)
+    x = generator(0).normal(0, 0.5, 1000)
     np.savetxt(tmp_path / "x.csv", x, header="x", comments="")
     assert (
         main(

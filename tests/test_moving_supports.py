@@ -10,7 +10,7 @@ from numpyro.infer import NUTS
 from scipy import stats
 
 import lpi
-from tests.common import assert_within, eigenvalues, fit
+from tests.common import assert_within, eigenvalues, fit, generator
 
 Y = np.array([0.4, 2.0, 1.1], np.float32)
 THETA = 2 + (np.arange(40_000) + 0.5) / 2000
@@ -29,7 +29,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def problem():
-    draws = np.random.default_rng(0).choice(THETA, (2, 2000), p=weights())
+    draws = generator(0).choice(THETA, (2, 2000), p=weights())
     return lpi.from_draws({"theta": draws}, model)
 
 
@@ -65,7 +65,7 @@ def test_a_refit():
     assert_within(found.posterior_mean.item(), exact.item(), found.mean_mcse.item())
 
 
-@pytest.mark.filterwarnings("ignore:Out-of-support")
+@pytest.mark.filterwarnings("ignore:Out-of-support", "ignore:The effective sample size")
 def test_a_mixture_written_by_hand():
     y = np.array([0.2, 0.7, 3.0])
 

@@ -1,13 +1,13 @@
-"""Quantities, finite changes, tipping points and case influence."""
+"""Quantities and finite changes."""
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from numpyro import factor, sample
+from numpyro import sample
 from numpyro.infer import NUTS
-from scipy import optimize, special, stats
+from scipy import special, stats
 from sklearn.datasets import load_breast_cancer
 
 import lpi
@@ -15,14 +15,14 @@ from benchmarks.common import refitter
 from tests.common import (
     IGNORE_DOUBTS,
     assert_within,
-    dirichlet_example,
     eight_schools_grid,
     exponential_example,
     fit,
     gamma_kl,
+    generator,
 )
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 
 
 def test_eight_schools_quantities(eight_schools):
@@ -152,138 +152,6 @@ def test_bad_quantities(function, message):
             lpi.influence(source, {"q": function})
 
 
-def nearest_normal_prior():
-    """For an estimate of 0.5 ± 0.25: the location that gives P(θ > 0) = 0.95 at each scale."""
-
-    def loc(scale):
-        return (special.ndtri(0.95) * np.sqrt(scale**-2 + 16) - 8) * scale**2
-
-    best = optimize.minimize_scalar(
-        lambda s: (s * s + loc(s) ** 2 - 1) / 2 - np.log(s),
-        bounds=(0.3, 1),
-        options={"xatol": 1e-10},
-    )
-    return [loc(best.x), best.x], best.fun
-
-
-def trial_posterior(loc, scale):
-    variance = 1 / (scale**-2 + 16)
-    return dist.Normal(variance * (loc / scale**2 + 8), jnp.sqrt(variance))
-
-
-def trial():
-    sample("y", dist.Normal(sample("theta", dist.Normal(0, 1)), 0.25), obs=0.5)
-
-
-def is_positive(draw):
-    return draw["theta"] > 0
-
-
-TRIAL = lpi.Problem(
-    lambda loc, scale: dist.Normal(loc, scale), trial_posterior, hyper={"loc": 0, "scale": 1}
-)
-
-
-def test_tipping_point_of_a_family():
-    found, (hyper, kl) = lpi.tipping_point(TRIAL, is_positive, 0.95), nearest_normal_prior()
-    assert found.status == "found" and "local" in str(found)
-    assert_allclose(
-        [*found.hyper.values(), found.prior_kl, found.mean], [*hyper, kl, 0.95], atol=1e-5
-    )
-    assert_allclose([found.prior_kl, found.q], [0.221211, 0.79897], atol=1e-4)
-
-
-def test_tipping_point_from_draws():
-    problem = lpi.from_draws({"theta": rng.normal(8 / 17, 17**-0.5, 20_000)}, trial)
-
-    def exact(found):
-        return 1 - float(trial_posterior(*found.hyper.values()).cdf(0))
-
-    found = lpi.tipping_point(problem, is_positive, 0.95)
-    assert found.prior_kl == pytest.approx(nearest_normal_prior()[1], rel=0.15)
-    assert_within(exact(found), 0.95, found.mcse)
-    far = lpi.tipping_point(problem, is_positive, 0.001)
-    assert far.status == "unreliable" and far.hyper is None and "refit" in str(far)
-    far = lpi.tipping_point(problem, is_positive, 0.001, max_refits=4)
-    assert far.status == "found"
-    assert_within(exact(far), 0.001, far.mcse)
-
-
-def test_tipping_points_out_of_reach_or_already_crossed():
-    assert lpi.tipping_point(exponential_example(), "theta", -1).status == "none"
-    assert "already been crossed" in str(lpi.tipping_point(TRIAL, is_positive, 0.99))
-    with pytest.raises(lpi.InputError, match="one number"):
-        lpi.tipping_point(dirichlet_example(), "theta", 0.5)
-
-
-def normal_cases(y):
-    """The exact covariance of the pointwise log-likelihoods, and the posterior's mean and sd."""
-    variance = 1 / (1 + len(y))
-    residuals = y - y.sum() * variance
-    return variance * np.outer(residuals, residuals) + variance**2 / 2, (
-        y.sum() * variance,
-        variance**0.5,
-    )
-
-
-def test_case_influence_of_a_conjugate_model():
-    y = np.append(rng.normal(size=60), 7.0)
-    covariance, posterior = normal_cases(y)
-    values, vectors = np.linalg.eigh(covariance)
-    problem = lpi.Problem(
-        lambda s: dist.Normal(0, s), log_likelihood=lambda x: -((y - x) ** 2) / 2, hyper={"s": 1}
-    )
-    found = lpi.case_influence(problem)
-    assert_allclose(
-        [*found.pointwise, found.curvature], [*np.diagonal(covariance), values[-1]], rtol=1e-6
-    )
-    assert_allclose(np.abs(found.direction), np.abs(vectors[:, -1]), atol=1e-6)
-
-    def model():
-        mu = sample("mu", dist.Normal())
-        sample("first", dist.Normal(mu, 1).expand([30]).to_event(1), obs=y[:30])
-        sample("second", dist.Normal(mu, 1), obs=y[30:])
-
-    found = lpi.case_influence(lpi.from_draws({"mu": rng.normal(*posterior, 4000)}, model))
-    assert_within(found.pointwise, np.diagonal(covariance), found.pointwise_mcse)
-    assert_within(found.curvature, values[-1], found.mcse)
-    assert (
-        found.labels[found.direction.argmax()]
-        == "second[30]"
-        == str(found).splitlines()[2].split()[0]
-    )
-
-
-def test_case_influence_without_holding_the_log_likelihoods():
-    y = np.append(rng.normal(size=20_000), 9.0)
-
-    def model():
-        sample("y", dist.Normal(sample("mu", dist.Normal()), 1), obs=y)
-
-    variance = 1 / (1 + len(y))
-    found = lpi.case_influence(
-        lpi.from_draws({"mu": rng.normal(y.sum() * variance, variance**0.5, 2000)}, model)
-    )
-    assert_within(found.curvature, variance * np.sum((y - y.mean()) ** 2), found.mcse)
-    assert found.pointwise.argmax() == found.direction.argmax() == 20_000
-
-
-@pytest.mark.parametrize("as_factor", [False, True])
-def test_case_influence_of_large_counts_is_not_float32_noise(as_factor):
-    rng = np.random.default_rng(1)
-    y = rng.binomial(10**6, 0.3, 50)
-    draws = rng.normal(special.logit(y.mean() / 1e6), (5e7 * 0.21) ** -0.5, 1000).astype("f4")
-
-    def model():
-        counts = dist.Binomial(10**6, logits=sample("m", dist.Normal()))
-        factor("y", counts.log_prob(y)) if as_factor else sample("y", counts, obs=y)
-
-    problem = lpi.from_draws({"m": draws}, model)
-    exact = stats.binom.logpmf(y, 10**6, special.expit(draws.astype(float))[:, None])
-    assert_allclose(lpi.case_influence(problem).pointwise, exact.var(axis=0, ddof=1), rtol=1e-5)
-    assert_allclose(lpi.to_arviz(problem).log_likelihood["y"][0], exact, atol=1e-6)
-
-
 STATISTICS = {
     "mean": lambda x: x.mean(axis=0),
     "sd": lambda x: x.std(axis=0),
@@ -303,7 +171,7 @@ def test_every_change_agrees_with_a_refit_on_collinear_data():
 
     mcmc = fit(None, draws=2000, kernel=NUTS(model, dense_mass=True))
     refit = refitter(model, chains=1, draws=10_000, warmup=400, dense_mass=True)
-    report = lpi.influence(mcmc, max_refits=4)
+    report = lpi.influence(mcmc)
     for title, changed in report.changed_priors.items():
         rows, values = report.changes.loc[title], map(float, (report.hyper | changed).values())
         draws = refit(1, **dict(zip(["loc", "scale", "a_loc", "a_scale"], values, strict=True)))

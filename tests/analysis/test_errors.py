@@ -8,9 +8,9 @@ from scipy.signal import lfilter
 
 import lpi
 from benchmarks.coverage import study
-from tests.common import SIGMA, Y, eight_schools_model, fit
+from tests.common import SIGMA, Y, eight_schools_model, fit, generator
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 NORMAL = rng.normal(size=(4, 1000))
 
 

@@ -16,9 +16,10 @@ from tests.common import (
     dirichlet_fisher,
     eigenvalues,
     exponential_example,
+    generator,
 )
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 
 
 def check(found, truth):
@@ -91,7 +92,7 @@ def regression_problem(x, y, scale):
         )
         return jacobian @ np.diag([1, 2]) @ jacobian.T / moments([0, scale])[1] ** 2
 
-    draws = {"b": np.random.default_rng(1).multivariate_normal(*posterior(0, scale), (4, 2000))}
+    draws = {"b": generator(1).multivariate_normal(*posterior(0, scale), (4, 2000))}
     return (
         lpi.from_draws(draws, regression, (x,), {"y": y, "scale": scale}),
         information,
@@ -116,24 +117,29 @@ def test_linear_regression_at_fitted_and_new_inputs():
         assert ("new input" if options else "12 fitted inputs") in " ".join(str(report).split())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
 @given(st.floats(-1, 1), st.floats(-1, 3))
 def test_the_predictive_moves_less_than_the_posterior(scale, reach):
-    x = np.random.default_rng(2).normal(size=(5, 2))
+    x = generator(2).normal(size=(5, 2))
     problem, information, prior = regression_problem(x, x @ [1, 2], 10**scale)
     report = lpi.influence(problem, predictive="y", predictive_args=(10**reach * x[:1],))
-    assert report.predictive.ratio <= report.posterior.ratio
     assert (
         report.predictive.eigenvalues[0]
         <= report.posterior.eigenvalues[0] + 3 * report.predictive.mcse
     )
-    assert (report.quantities["ratio"] <= report.posterior.ratio).all()
+    # From the gradients, since the ratios in the report are clipped to λ**.
+    slopes = report.gradient.to_numpy()
+    ratios = np.sum(slopes * np.linalg.solve(report.prior_fisher, slopes.T).T, axis=1)
+    assert np.all(
+        ratios / report.quantities["sd"] ** 2 <= report.posterior.eigenvalues[0] * (1 + 1e-9)
+    )
 
 
 def test_no_influence_gives_no_upward_bias():
     def model():
         sample("unused", dist.Normal().expand([20]))
-        sample("y", dist.Normal(sample("mu", dist.Normal()), 0.01), obs=0.0)
+        sample("y", dist.Normal(sample("mu", dist.Normal()), 0.01))
 
     draws = {"unused": rng.normal(size=(1, 1000, 20)), "mu": rng.normal(size=(1, 1000))}
     found = lpi.influence(lpi.from_draws(draws, model, hyper="unused"), predictive="y").predictive

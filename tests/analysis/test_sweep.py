@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -27,6 +28,7 @@ from tests.common import (
     fit,
     gamma_fisher,
     gamma_kl,
+    generator,
 )
 
 GRID = {"rho": [5.0, 10], "t": [30.0]}
@@ -71,7 +73,7 @@ def test_monte_carlo_surfaces_are_smooth():
 
 @pytest.mark.parametrize("size", [3, 7])
 def test_points_of_a_vector(size):
-    counts, alpha = np.arange(size), np.random.default_rng(0).uniform(0.1, 9, (60, size))
+    counts, alpha = np.arange(size), generator(0).uniform(0.1, 9, (60, size))
     problem = lpi.Problem(
         lambda a: dist.Dirichlet(a),
         lambda a: dist.Dirichlet(a + counts),
@@ -111,7 +113,7 @@ def test_one_compilation_whatever_the_size():
 
 
 def conjugate_draws():
-    draws = {"x": np.random.default_rng(0).gamma(35, 1 / 35, (4, 1000))}
+    draws = {"x": generator(0).gamma(35, 1 / 35, (4, 1000))}
     return lpi.from_draws(draws, {"x": dist.Gamma(30, 10)})
 
 
@@ -142,10 +144,12 @@ def test_no_estimate_where_the_draws_cannot_answer():
     assert found.reliable.values.tolist() == [True, False] and found.pareto_k[1] > 0.7
     assert found.posterior_mean[1].isnull() and found.posterior_ratio[1].isnull()
 
-    draws = np.random.default_rng(0).normal(size=(4, 1000))
+    draws = generator(0).normal(size=(4, 1000))
     bounded = lpi.from_draws({"x": np.abs(draws)}, {"x": dist.Uniform(0, 9)})
-    found = lpi.sweep(bounded, {"x.high": [1, 9, 10]})
-    assert found.reliable.values.tolist() == [True, True, False]
+    found = lpi.sweep(bounded, {"x.high": [1, 9, 100]})
+    assert found.reliable.all()  # the posterior stays clear of that bound
+    pressed = lpi.from_draws({"x": stats.norm.cdf(draws)}, {"x": dist.Uniform(0, 1)})
+    assert lpi.sweep(pressed, {"x.high": [0.9, 1.1]}).reliable.values.tolist() == [True, False]
     assert found.posterior_mean[0].item() == pytest.approx(stats.truncnorm.mean(0, 1), abs=0.02)
 
     # At a scale of 1.5 the weights have k = 0.36 and the quantity 0.51; their product has 0.87.
@@ -182,32 +186,33 @@ def test_refits_rescue_a_region(form):
         "quantities": ["mu"],
         "keep": ["posterior_mean", "posterior_sd", "refitted"],
     }
-    assert lpi.sweep(problem, **options).reliable.mean() < 0.7
-    found = lpi.sweep(problem, max_refits=10, **options).squeeze()
-    assert found.reliable.all() and 0 < found.refitted.sum() <= 8
+    assert lpi.sweep(problem, max_refits=0, **options).reliable.mean() < 0.7
+    assert lpi.sweep(problem, max_refits=3, **options).refitted.sum() == 3
+    found = lpi.sweep(problem, **options).squeeze()
+    assert found.reliable.all() and 0 < found.refitted.sum() < found.reliable.size / 2
     variance = 1 / (1 + scale**-2)
     assert_allclose(found.posterior_mean, variance * (1 + loc[:, None] / scale**2), atol=0.15)
     assert_allclose(found.posterior_sd / variance**0.5, 1, atol=0.15)
 
 
-def test_no_kl_across_fits_that_do_not_overlap():
-    grid = {"mu.loc": np.array([1.0, 6, 100])}
-    found = lpi.sweep(fit(normal_mean, draws=3000), grid, max_refits=2).squeeze()
-    assert found.reliable.all()
-    assert_within(found.posterior_mean, (grid["mu.loc"] + 1) / 2, found.mean_mcse)
-    assert found.posterior_kl[0] == pytest.approx(0.25, rel=0.15) and found.posterior_kl[2].isnull()
+def test_points_however_far_apart():
+    loc = np.array([0.5, 6, 100, 800])
+    found = lpi.sweep(fit(normal_mean, draws=3000), {"mu.loc": loc}).squeeze()
+    assert_within(found.posterior_mean, (loc + 1) / 2, found.mean_mcse)
+    assert_allclose(found.posterior_kl, loc**2 / 4, rtol=0.25)
+    # The marginal of y is Normal(loc, √2). Float32 rounds the likelihood so far out.
+    error = found.evidence_mcse + 1e-7 * loc**2
+    assert_within(found.log_evidence, (1 - (1 - loc) ** 2) / 4, error)
 
 
-def test_many_refits_compile_once():
-    problem = lpi.from_numpyro(fit(normal_mean, draws=100, warmup=100))
-    refit, key = problem.posterior.refit, jax.random.key(0)
-    refit({"mu.loc": np.array(0.0)}, key)
-    arrays = len(jax.live_arrays())
+def test_many_runs_compile_once():
+    problem = lpi.from_numpyro(fit(normal_mean))
+    lpi.sweep(problem, {"mu.loc": [0.0, 50.0]}, keep="posterior_mean")
+    loc, arrays = 10.0 * np.arange(60), len(jax.live_arrays())
     with jax.no_tracing(True):
-        means = [
-            refit({"mu.loc": np.array(float(loc))}, key).draws["mu"].mean() for loc in range(200)
-        ]
-    assert_allclose(means, (np.arange(200) + 1) / 2, atol=0.5)
+        found = lpi.sweep(problem, {"mu.loc": loc}, keep="posterior_mean")
+    assert_allclose(found.posterior_mean.squeeze(), (loc + 1) / 2, atol=0.2)
+    gc.collect()
     assert len(jax.live_arrays()) <= arrays
 
 

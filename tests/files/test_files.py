@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lpi
 from lpi.files.draw_formats import load
 from lpi.models.data_files import read_data
-from tests.common import IGNORE_DOUBTS, assert_within, dirichlet_fisher, eigenvalues
+from tests.common import IGNORE_DOUBTS, assert_within, dirichlet_fisher, eigenvalues, generator
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 BETA, SIGMA = rng.normal(size=(2, 300, 2)).round(4), rng.gamma(9, 0.1, (2, 300)).round(4)
 PRIOR = {"beta": dist.Normal(0, 2), "sigma": dist.HalfNormal(1)}
 TABLE = pd.DataFrame(
@@ -100,7 +100,7 @@ def test_cmdstan_chains_with_saved_warmup(tmp_path):
         )
         (tmp_path / f"{chain}.csv").write_text(text + draws + "#\n#  Elapsed Time: 1 s\n")
     found = load(sorted(tmp_path.iterdir()), PRIOR)
-    assert_clean(found.draws)
+    assert_clean(found.values)
     assert found.divergences == 4
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import lpi
 from lpi.files.draw_formats import load
+from tests.common import generator
 
 CHAINS, DRAWS = 2, 30
 NAMES = st.from_regex(r"[a-zA-Zβ_][a-z0-9_ #%']{0,3}(\.[a-z0-9])?x", fullmatch=True)
@@ -26,7 +27,7 @@ HABITS += ["shuffled", "whole numbers first", "trailing"]
 
 
 def as_text(arrays, style, start, dialect, habits):
-    rng = np.random.default_rng(0)
+    rng = generator(0)
     columns = {
         name + (STYLES[style]([str(i + start) for i in entry]) if entry else ""): [
             f"{x:.12g}".replace(".", dialect[1]) for x in array[(..., *entry)].ravel()
@@ -73,7 +74,7 @@ def as_text(arrays, style, start, dialect, habits):
 def test_any_arrays_survive_any_csv(
     tmp_path_factory, shapes, style, start, dialect, habits, power, damage
 ):
-    rng = np.random.default_rng(0)
+    rng = generator(0)
     arrays = {n: 10.0**power * rng.normal(size=(CHAINS, DRAWS, *s)) for n, s in shapes.items()}
     if "whole numbers first" in habits:
         for array in arrays.values():

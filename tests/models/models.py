@@ -10,7 +10,9 @@ from numpyro.contrib.control_flow import cond, scan
 from numpyro.distributions import constraints, transforms
 from numpyro.infer.reparam import LocScaleReparam, TransformReparam
 
-rng = np.random.default_rng(0)
+from tests.common import generator
+
+rng = generator(0)
 N = 24
 X = rng.normal(size=(N, 3))
 GROUP = np.arange(N) % 4

@@ -12,6 +12,8 @@ from numpyro.distributions import transforms
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
+from tests.common import generator
+
 
 class Kind(NamedTuple):
     role: str  # "location", "scale" or "share"
@@ -128,7 +130,7 @@ def _by_scipy(node, values, draws):
 
 def simulate(nodes, values, count, seed=0):
     """From the prior, shaped (draw, element)."""
-    rng, draws = np.random.default_rng(seed), {}
+    rng, draws = generator(seed), {}
     for node in nodes:
         levels = rng.uniform(size=(count, max(node.size, 1)))
         draws[node.name] = _by_scipy(node, values, draws).ppf(levels)

@@ -15,20 +15,21 @@ from numpyro.infer.reparam import LocScaleReparam
 from scipy import special
 
 import lpi
-from tests.common import IGNORE_DOUBTS, assert_within, gamma_fisher
+from tests.common import IGNORE_DOUBTS, assert_within, gamma_fisher, generator, jax_key
 
 pytestmark = pytest.mark.filterwarnings(IGNORE_DOUBTS)
-rng = np.random.default_rng(0)
+rng = generator(0)
 VECTOR, POSITIVE = 0.5 + 0.3 * rng.normal(size=(1, 500, 3)), rng.gamma(4, 0.3, size=(1, 500))
 
 
 def from_prior(model, **options):
-    draws = jax.jit(lambda key: Predictive(model, num_samples=200)(key))(jax.random.key(0))
+    draws = jax.jit(lambda key: Predictive(model, num_samples=200)(key))(jax_key(0))
     return lpi.from_draws({name: value[None] for name, value in draws.items()}, model, **options)
 
 
 def observe(mean):
-    sample("y", dist.Normal(mean, 1), obs=jnp.ones(jnp.shape(mean)))
+    """So weakly that draws from the prior are draws from the posterior."""
+    sample("y", dist.Normal(mean, 1e6), obs=jnp.ones(jnp.shape(mean)))
 
 
 def in_a_plate():

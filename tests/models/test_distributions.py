@@ -14,7 +14,7 @@ from scipy import stats
 
 import lpi
 from lpi.runtime.compiling import compiled
-from tests.common import assert_within
+from tests.common import assert_within, generator, jax_key
 
 A = np.array
 COVARIANCE, CORRELATION = A([[2.0, 0.5], [0.5, 1.0]]), A([[1, 0.3], [0.3, 1]])
@@ -238,14 +238,12 @@ def test_every_class_is_accounted_for():
 def draws_of(name, member, count):
     """By SciPy where NumPyro's sampler needs TensorFlow Probability."""
     if "TruncatedGamma" in name:
-        draws = np.random.default_rng(0).gamma(2.5, 1 / 1.5, 3 * count)
+        draws = generator(0).gamma(2.5, 1 / 1.5, 3 * count)
         return draws[member.support(draws)][:count]
     if name == "GaussianCopula":
-        levels = stats.norm.cdf(
-            np.random.default_rng(0).multivariate_normal([0, 0], CORRELATION, count)
-        )
+        levels = stats.norm.cdf(generator(0).multivariate_normal([0, 0], CORRELATION, count))
         return stats.expon.ppf(levels) / 2
-    return jax.jit(lambda key: member.sample(key, (count,)))(jax.random.key(1))
+    return jax.jit(lambda key: member.sample(key, (count,)))(jax_key(1))
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKED if hasattr(dist, name)])
@@ -279,9 +277,7 @@ def test_scores_and_information(name):
 @pytest.mark.parametrize("name", BOUNDED)
 def test_bounds_stay_out_of_the_eigenproblem(name):
     make, expected = BOUNDED[name]
-    report = lpi.influence(
-        lpi.from_draws({"x": np.random.default_rng(0).uniform(1, 2, 1000)}, {"x": make()})
-    )
+    report = lpi.influence(lpi.from_draws({"x": generator(0).uniform(1, 2, 1000)}, {"x": make()}))
     assert report.posterior is None and list(report.bounds.index) == expected
     assert "nothing to perturb" in str(report)
 
@@ -291,7 +287,7 @@ def test_refusals_give_a_reason_and_spare_the_rest(name):
     member, reason = REFUSED[name][0](), REFUSED[name][1]
     draws = {
         "x": jnp.ones((1, 1000, *member.shape())),
-        "y": np.random.default_rng(0).normal(size=(1, 1000)),
+        "y": generator(0).normal(size=(1, 1000)),
     }
     problem = lpi.from_draws(draws, {"x": member, "y": dist.Normal()})
     assert reason in problem.skipped["x"] and list(problem.hyper) == ["y.loc", "y.scale"]

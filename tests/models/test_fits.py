@@ -25,10 +25,12 @@ from tests.common import (
     eight_schools_marginal,
     eight_schools_model,
     fit,
+    generator,
+    jax_key,
 )
 from tests.models import models
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 NORMAL = rng.normal(size=(4, 1000))
 
 
@@ -213,8 +215,9 @@ def test_pressure_on_a_bound():
     assert report.labels == ["mu.loc", "mu.scale"] and "bound" in report.skipped["tau.high"]
     assert high["pressed"] and "presses on the bound tau.high = 10" in str(report)
     assert_within(high["pressure"], 0.2949, high["mcse"])
-    assert report.changes.loc[("tau.high 10 → 20", "tau"), "status"] == "needs a refit"
-    rows = lpi.influence(mcmc, max_refits=1).changes.xs("tau", level="quantity")
+    withheld = lpi.influence(mcmc, max_refits=0).changes.loc["tau.high 10 → 20", "tau"]
+    assert withheld["status"] == "needs a refit" and withheld["first_order_shift"] > 0.5
+    rows = report.changes.xs("tau", level="quantity")
     _, tau, weights = eight_schools_grid(high=5)
     rows = rows.loc[["base", "tau.high 10 → 20", "tau.high 10 → 5"]]
     assert_within(rows["mean"], [4.2650, 5.9350, np.sum(tau * weights)], rows["mean_mcse"])
@@ -229,7 +232,7 @@ def test_rounded_draws_stay_in_their_support():
         sample("g", dist.ZeroSumNormal(2.0, (5,)))
         sample("p", dist.Dirichlet(jnp.full(5, 2.0)))
 
-    draws = jax.jit(Predictive(model, num_samples=4000))(jax.random.key(0))
+    draws = jax.jit(Predictive(model, num_samples=4000))(jax_key(0))
     problem = lpi.from_draws(
         {name: np.round(np.float64(value), 6) for name, value in draws.items()}, model
     )
@@ -332,6 +335,7 @@ def test_a_model_called_without_its_data():
     assert "likelihood" in problem.skipped["y"]
 
 
+@pytest.mark.filterwarnings(IGNORE_DOUBTS)
 def test_a_model_that_changed_after_its_fit():
     scale = 1.0
 
@@ -343,10 +347,10 @@ def test_a_model_that_changed_after_its_fit():
     scale = 1.5
     with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
         lpi.from_numpyro(mcmc)
-    with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
-        lpi.sweep(problem, {"mu.loc": [20]}, max_refits=1)
+    found = lpi.sweep(problem, {"mu.loc": [20]}).squeeze()  # from the model as it was first read
+    assert_within(found.posterior_mean, 10.5, found.mean_mcse)
     with pytest.raises(lpi.InputError, match="has changed since it was fitted"):
         lpi.influence(problem, predictive="y", predictive_kwargs={})
-    mcmc.warmup(jax.random.key(0), collect_warmup=True)
+    mcmc.warmup(jax_key(0), collect_warmup=True)
     with pytest.raises(lpi.InputError, match="only been warmed up"):
         lpi.influence(mcmc)

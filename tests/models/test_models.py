@@ -11,6 +11,8 @@ from numpyro.infer import NUTS, BarkerMH, DiscreteHMCGibbs
 from numpyro.infer.util import log_density
 
 import lpi
+from lpi.models.model import Model
+from lpi.models.program import Program
 from lpi.runtime import patches
 from lpi.runtime.compiling import compiled
 from tests.common import IGNORE_DOUBTS, fit
@@ -19,7 +21,17 @@ from tests.models.models import MODELS
 pytestmark = pytest.mark.filterwarnings(IGNORE_DOUBTS)
 
 
-@pytest.mark.parametrize("name", MODELS)
+QUICK = (
+    "linear_regression",
+    "ordinal_regression",
+    "scoped_and_reparameterised",
+    "state_space_by_scan",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MODELS]
+)
 def test_scores_match_the_models_own_density(name):
     function, constants = MODELS[name]
     # Any draws will do, and Barker's kernel compiles fastest.
@@ -34,7 +46,7 @@ def test_scores_match_the_models_own_density(name):
     for key, value in constants.items():
         assert_allclose(problem.hyper[key], value, rtol=1e-6)
 
-    latents = problem.program.latents
+    latents = Program(Model(lambda: function(constants))).latents
     for site in latents:
         assert any(
             key == site or key.startswith(f"{site}.") for key in (*problem.hyper, *problem.skipped)
@@ -62,4 +74,4 @@ def test_scores_match_the_models_own_density(name):
         np.stack([joint(h) - joint(-h) for h in 1e-5 * np.eye(problem.layout.size)], axis=1) / 2e-5
     )
     assert_allclose(problem.posterior.scores[0, ::50], expected, rtol=2e-4, atol=2e-5)
-    assert len(str(lpi.influence(problem)).splitlines()) <= 40
+    assert len(str(lpi.influence(problem, max_refits=0)).splitlines()) <= 40

@@ -18,16 +18,16 @@ def analyse(nodes, unit):
     values = random.constants(nodes, unit)
     draws = random.simulate(nodes, values, DRAWS)
     problem = lpi.from_draws(random.as_saved(nodes, draws), random.model_of(nodes, values))
-    return lpi.influence(problem), values, draws
+    return problem, lpi.influence(problem), values, draws
 
 
-def check_scores(nodes, report, values, draws):
+def check_scores(nodes, problem, report, values, draws):
     for name in values:
         site = next(node for node in nodes if name.rpartition(".")[0] == node.name)
         if name not in report.hyper:  # only an infinite average over a latent scale excuses it
             assert "scale" in site.parents and "infinite" in report.skipped[name]
     assert_allclose([values[name] for name in report.labels], list(report.hyper.values()), 1e-6)
-    for name, scores in zip(report.labels, report.problem.posterior.scores[0].T, strict=True):
+    for name, scores in zip(report.labels, problem.posterior.scores[0].T, strict=True):
         ahead, behind = (
             random.log_prior(nodes, values | {name: values[name] * (1 + step)}, draws)
             for step in (1e-7, -1e-7)
@@ -53,12 +53,13 @@ def check_changes(nodes, report, values):
                 assert_within(row["mean"], new.mean(), error, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
 @settings(max_examples=max(3, settings.default.max_examples // 2))
 @given(random.graphs(), st.integers(-6, 6))
 def test_random_models(nodes, power):
-    report, values, draws = analyse(nodes, 10.0**power)
-    check_scores(nodes, report, values, draws)
+    problem, report, values, draws = analyse(nodes, 10.0**power)
+    check_scores(nodes, problem, report, values, draws)
     summary = report.summary()
     assert_within(summary.ratio, 1, summary.mcse + 1e-3, 6)
     check_changes(nodes, report, values)
@@ -72,6 +73,6 @@ def test_random_models(nodes, power):
         )
         for node in nodes
     ]
-    other = analyse(plain, 1.0)[0]
-    slack = 1e-3 if other.problem.prior.fisher.method != "monte_carlo" else 0.1
+    other = analyse(plain, 1.0)[1]
+    slack = 1e-3 if problem.prior.fisher.method != "monte_carlo" else 0.1
     assert_allclose(report.posterior.eigenvalues, other.posterior.eigenvalues, slack)

@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import lpi
-from tests.common import exponential_example
+from tests.common import exponential_example, generator
 
 NAMES = ["<script>alert(1)</script>", r"a_b%|$\x$"]
 
 
 @pytest.fixture(scope="module")
 def awkward():
-    draws = np.random.default_rng(0).normal(size=(2, 2000))
+    draws = generator(0).normal(size=(2, 2000))
     return lpi.influence(
         lpi.from_draws(dict(zip(NAMES, draws, strict=True)), dict.fromkeys(NAMES, dist.Normal()))
     )
@@ -130,7 +130,7 @@ def test_plots_show_their_results(eight_schools):
         rtol=0.01,
     )
 
-    swept = lpi.sweep(eight_schools, {"mu.loc": [0, 1, 40], "mu.scale": [4, 5]})
+    swept = lpi.sweep(eight_schools, {"mu.loc": [0, 1, 40], "mu.scale": [4, 5]}, max_refits=0)
     assert "unreliable" in draw(plot.sweep, swept, quantity="mu").get_legend_handles_labels()[1]
     (marks,) = draw(plot.sweep, swept, variable="prior_kl", **{"mu.scale": 5}).collections
     assert [segment[0, 0] for segment in marks.get_segments()] == [40]
