@@ -156,7 +156,7 @@ class Search:
 
     def _slide(self, place: np.ndarray | None) -> _Tip | None:
         """Along the threshold to the least KL. Then again from there, until it settles."""
-        best = None
+        best, place = None, None if place is None else self._approach(place)
         for _ in range(_MOST_SLIDES):
             if place is None or (slopes := self._slopes_near(place)) is None:
                 break
@@ -174,6 +174,18 @@ class Search:
                 if has_settled or np.array_equal(place, start):
                     break
         return best
+
+    def _approach(self, beyond: np.ndarray) -> np.ndarray:
+        """Back towards the threshold by halving. Far past it, a probability has no slope."""
+        short = [stop.place for stop in self.stops if self._gap(stop.mean) > 0]
+        before, place = min(short, key=lambda other: np.linalg.norm(other - beyond)), beyond
+        for _ in range(_MOST_SLIDES):
+            slope = self._slope_at(place)
+            if slope is None or abs(gap := self._gap(slope.mean[0])) < 0.3:
+                break
+            before, beyond = (place, beyond) if gap > 0 else (before, place)
+            place = (before + beyond) / 2
+        return place
 
     def _least_kl(self, start: np.ndarray, slopes: Slopes) -> np.ndarray:
         white = self._whitening(start)

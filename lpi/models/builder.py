@@ -59,7 +59,8 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
         *check_log_prior(scores.log_priors, draws.log_prior, fit.draws.values),
     ]
     for name in scores.log_priors:
-        if fit.is_foreign and program.sites[name].support is type(constraints.real):
+        is_unbounded = program.sites[name].support is type(constraints.real)
+        if fit.is_foreign and is_unbounded and target is None:  # a target is checked in full
             doubts += cut_at_zero(name, draws.values[name])
     prior, found = joint_prior(scores.found, flat)
     omissions = {**found.omissions, **prior.inert, **omissions}
