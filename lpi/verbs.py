@@ -14,6 +14,7 @@ from lpi.analysis.evaluate import Evaluator, Refits
 from lpi.analysis.findings import assess, local_influence
 from lpi.analysis.tipping import TippingPoint
 from lpi.analysis.tipping_search import Search
+from lpi.analysis.user_changes import Asked, user_changes
 from lpi.arrays import Seed, Values
 from lpi.errors import InputError, unknown_name, warn_of
 from lpi.families.family import Family, as_key
@@ -24,6 +25,7 @@ from lpi.models.arviz_export import as_datatree
 from lpi.models.selection import Names
 from lpi.posterior.quantities import Wanted
 from lpi.problem import Problem
+from lpi.problem.change import SWITCH
 from lpi.report.report import Report
 from lpi.sources import Source, as_problem
 
@@ -81,6 +83,8 @@ def influence(
     predictive_kwargs: Keywords = None,
     max_refits: Refits = "auto",
     rng_key: Seed = None,
+    *,
+    changes: Asked | None = None,
 ) -> Report:
     """Which prior constants matter, in which direction, by how much, and with what error.
 
@@ -94,13 +98,17 @@ def influence(
         max_refits: "auto" samples further where reweighting falls short, within a fixed budget. A
             number caps the extra runs, and 0 only reweights.
         rng_key: a JAX key or a seed. The same inputs and key give the same result.
+        changes: in place of lpi's own, by title. Each maps a constant's name to a value, or a
+            latent site to a distribution or to a function from the earlier sites' dict to one. A
+            constant is an argument of any site (`y.df`), the `handlers.scale` around a site
+            (`old.weight`), an argument of the model, or an entry of a dict argument.
 
     Returns:
         A report. Print it, or read `changes` for the finite changes, `posterior` for λ**, and
         `summary()` for each hyperparameter.
 
     Raises:
-        InputError: if the source cannot be analysed, or a quantity or a site is unknown or unusable.
+        InputError: if the source cannot be analysed, or a quantity, a site or a change is unknown or unusable.
 
     Warns:
         ReliabilityWarning: if the draws give reason to doubt the estimates.
@@ -114,8 +122,15 @@ def influence(
     """
     problem = as_problem(source)
     target = predictive, predictive_args, predictive_kwargs
-    evaluator = _evaluator(problem, problem.base_of_prior, quantities, max_refits, rng_key, *target)
-    findings = assess(evaluator)
+    asked = None if changes is None else user_changes(problem, changes)
+    names = [*problem.base_of_prior, *(name for change in asked or () for name in change.values)]
+    evaluator = _evaluator(problem, names, quantities, max_refits, rng_key, *target)
+
+    def evaluator_of(altered: Problem, runs: int) -> Evaluator:
+        left = max_refits if isinstance(max_refits, str) else max(max_refits - runs, 0)
+        return _evaluator(altered, [SWITCH], quantities, left, rng_key)
+
+    findings = assess(evaluator, asked, evaluator_of)
     warn_of(findings.doubts)
     return Report(findings)
 

@@ -1,17 +1,19 @@
 """Each quantity under each of a list of changes, as plain numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from lpi.analysis.evaluate import Evaluator
-from lpi.distributions.written import Written
+from lpi.arrays import Points
+from lpi.distributions.written import Written, as_text
 from lpi.numerics.quantiles import OUTLINE_SCORES
-from lpi.posterior.interface import EVIDENCE, NO_ROUTE, REWEIGHTED, SUMMARIES
-from lpi.problem.change import BASE, Change, as_points
-from lpi.runtime.batching import take
+from lpi.posterior.interface import EVIDENCE, NO_ROUTE, REWEIGHTED, SUMMARIES, Results
+from lpi.problem.change import BASE, SWITCH, Change, as_points
+from lpi.runtime.batching import row_count, take
 
 OK, NEEDS_REFIT, NO_MEAN, NOT_CONVERGED = "ok", "needs a refit", "no finite mean", "not converged"
 ESTIMATES = ("mean", "sd", "lower", "median", "upper")
@@ -23,7 +25,8 @@ _MIDDLE = 0.6
 class Changes:
     """Arrays lead with the axis of changes, and then that of quantities. The base comes first."""
 
-    changes: list[Change]
+    changes: list[Change]  # with no `priors`, which may not pickle
+    new_priors: list[dict[str, str]]  # those, in words
     labels: list[str]
     is_indicator: np.ndarray
     is_whole: np.ndarray
@@ -36,7 +39,7 @@ class Changes:
     prior_kl: np.ndarray
     log_evidence: np.ndarray
     log_evidence_mcse: np.ndarray
-    priors: list[dict[str, Written]]  # of the sites that each change touches
+    priors: list[dict[str, Written] | None]  # of the sites that each change touches, if known
 
     @cached_property
     def has_moments(self) -> np.ndarray:
@@ -96,28 +99,48 @@ class Changes:
         return rows[order], columns[order]
 
 
-def evaluate_changes(evaluator: Evaluator, changes: Sequence[Change]) -> Changes:
-    """Those that are not valid are left out."""
+def valid_changes(evaluator: Evaluator, changes: Sequence[Change]) -> np.ndarray:
+    """Whether each one's values of the problem's own constants are valid."""
+    points = as_points(evaluator.base, [change.values for change in changes])
+    valid = ~np.isnan(evaluator.problem.prior.kl(points))
+    # A valid change may have a KL that cannot be found.
+    return valid if valid.all() and not evaluator.families else evaluator.valid(points)
+
+
+def _results(evaluator: Evaluator, points: Points) -> Results:
+    """At valid points, of which the first is the base."""
+    count = row_count(points)
+    evidence = [name for name in EVIDENCE if name in evaluator.posterior.offers]
+    evaluator.posterior.survey(points)
+    wanted = [*SUMMARIES, "first_order", *evidence]
+    found = evaluator.evaluate(points, wanted, one_by_one=True, valid=np.ones(count, bool))
+    unknown = dict.fromkeys(EVIDENCE, np.full(count, np.nan))
+    return unknown | {"first_order": np.full(found["no_mean"].shape, np.nan)} | found
+
+
+def evaluate_changes(
+    evaluator: Evaluator, changes: Sequence[Change], admitting: Callable[[Change], Evaluator]
+) -> Changes:
+    """`admitting` gives the evaluator for a change that alters the model itself."""
     problem, posterior, every = evaluator.problem, evaluator.posterior, [BASE, *changes]
+    alters = np.array([change.alters_model for change in every])
     points = as_points(evaluator.base, [change.values for change in every])
-    prior_kl = problem.prior.kl(points)
-    valid = ~np.isnan(prior_kl)
-    if not valid.all() or evaluator.families:  # a valid change may have a KL that cannot be found
-        valid = evaluator.valid(points)
-    every, points = [c for c, kept in zip(every, valid, strict=True) if kept], take(points, valid)
-    evidence = [name for name in EVIDENCE if name in posterior.offers]
-    posterior.survey(points)
-    found = evaluator.evaluate(points, [*SUMMARIES, "first_order", *evidence], True, valid[valid])
+    parts = [_results(evaluator, take(points, ~alters))]
+    for change in itertools.compress(every, alters):
+        both = _results(admitting(change), {SWITCH: np.array([0.0, 1.0])})
+        parts.append(take(both, [1]))
+    order = np.argsort(np.argsort(alters, kind="stable"))
+    found = {name: np.concatenate([part[name] for part in parts])[order] for name in parts[0]}
 
     is_answered = np.isfinite(found["posterior_sd"])
     failed = NEEDS_REFIT if evaluator.sample else NOT_CONVERGED
     status = np.where(is_answered, OK, np.where(found["no_mean"], NO_MEAN, failed))
     shown = np.where(status == failed, np.nan, 1.0)
     estimates = {name: found[f"posterior_{name}"] * shown for name in ESTIMATES}
-    first_order = found.get("first_order", np.nan) * np.where(status == failed, 1.0, np.nan)
-    missing = np.full(len(every), np.nan)
+    first_order = found["first_order"] * np.where(status == failed, 1.0, np.nan)
     return Changes(
-        changes=every,
+        changes=[replace(change, priors={}) for change in every],
+        new_priors=[{site: as_text(new) for site, new in c.priors.items()} for c in every],
         labels=list(posterior.labels),
         is_indicator=posterior.is_indicator.copy(),
         is_whole=posterior.is_whole.copy(),
@@ -127,8 +150,11 @@ def evaluate_changes(evaluator: Evaluator, changes: Sequence[Change]) -> Changes
         status=status.astype(object),
         first_order=first_order,
         route=np.where(np.all(status == failed, axis=1), NO_ROUTE, found["route"]),
-        prior_kl=prior_kl[valid],
-        log_evidence=found["log_evidence"] if evidence else missing,
-        log_evidence_mcse=found["evidence_mcse"] if evidence else missing,
-        priors=[problem.written_priors(change.values or problem.base_of_prior) for change in every],
+        prior_kl=np.where(alters, np.nan, problem.prior.kl(points)),
+        log_evidence=found["log_evidence"],
+        log_evidence_mcse=found["evidence_mcse"],
+        priors=[
+            None if c.alters_model else problem.written_priors(c.values or problem.base_of_prior)
+            for c in every
+        ],
     )

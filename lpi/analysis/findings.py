@@ -1,18 +1,24 @@
 """Everything that a report says, worked out once and held as plain data."""
 
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lpi.analysis import diagnostics
-from lpi.analysis.changes import Changes, evaluate_changes
+from lpi.analysis.changes import Changes, evaluate_changes, valid_changes
 from lpi.analysis.default_changes import default_changes
 from lpi.analysis.evaluate import Evaluator
 from lpi.analysis.quantity_ratios import QuantityRatios, quantity_ratios
 from lpi.arrays import Values
+from lpi.errors import InputError, listing
 from lpi.notes import Doubt, Doubted, Omission
 from lpi.posterior.local import Influence, metric_of, of_distribution
 from lpi.posterior.predictive import Prediction
+from lpi.problem import Problem
+from lpi.problem.change import BASE, Change
 from lpi.sampling.sample import Sample
 
 
@@ -62,15 +68,32 @@ def local_influence(evaluator: Evaluator) -> tuple[Influence | None, Influence |
     return posterior, prediction.influence(sample.scores, metric, posterior.ratio)
 
 
-def assess(evaluator: Evaluator) -> Findings:
+def assess(
+    evaluator: Evaluator,
+    asked: Sequence[Change] | None,
+    evaluator_of: Callable[[Problem, int], Evaluator],
+) -> Findings:
+    """`asked` stands in place of lpi's own changes.
+
+    `evaluator_of` makes an evaluator like this one for another problem, given the runs made so far.
+    """
     problem, sample = evaluator.problem, evaluator.sample
     posterior, predictive = local_influence(evaluator)
-    changes = evaluate_changes(evaluator, default_changes(problem, posterior))
+    evaluators = [evaluator]
+
+    def runs() -> Counter[str]:
+        return sum((Counter(each.posterior.runs) for each in evaluators), Counter())
+
+    def admitting(change: Change) -> Evaluator:
+        evaluators.append(evaluator_of(problem.admitting(change), runs().total()))
+        return evaluators[-1]
+
+    changes = evaluate_changes(evaluator, _valid(evaluator, asked, posterior), admitting)
     slopes = evaluator.posterior.slopes_near({})
     assert slopes is not None
     ratios = quantity_ratios(slopes({}), posterior, np.isfinite(changes.estimates["mean"][0]))
 
-    doubts = evaluator.posterior.doubts
+    doubts = list(dict.fromkeys(doubt for each in evaluators for doubt in each.posterior.doubts))
     if posterior is not None and posterior.method == "monte_carlo":
         scored: Sample = sample or evaluator.families[0].sample
         doubts += diagnostics.doubts_of_score(scored.scores @ posterior.vector)
@@ -82,8 +105,10 @@ def assess(evaluator: Evaluator) -> Findings:
 
     sampling, pressures = None, {}
     if sample is not None:
-        draws, runs = sample.draws, evaluator.posterior.runs
-        sampling = Sampling(*draws.shape, draws.counts_from_one, sample.refit is not None, runs)
+        draws = sample.draws
+        sampling = Sampling(
+            *draws.shape, draws.counts_from_one, sample.refit is not None, dict(runs())
+        )
         for name, bound in problem.bounds.items():
             pressures[name] = diagnostics.pressure_on(bound, draws.values[bound.site])
     members = [(n, member) for n, member in problem.layout.members.items() if n in problem.roles]
@@ -104,6 +129,21 @@ def assess(evaluator: Evaluator) -> Findings:
         pressures=pressures,
         sampling=sampling,
     )
+
+
+def _valid(
+    evaluator: Evaluator, asked: Sequence[Change] | None, influence: Influence | None
+) -> list[Change]:
+    """One of lpi's own that is not valid is left out. One of the user's is an error."""
+    changes = default_changes(evaluator.problem, influence) if asked is None else asked
+    valid = valid_changes(evaluator, [BASE, *changes])[1:]
+    if asked is not None and not valid.all():
+        change = asked[int(np.argmin(valid))]
+        raise InputError(
+            f"The change {change.title!r} is not valid: it takes {listing(list(change.values))} "
+            "out of range."
+        )
+    return list(itertools.compress(changes, valid))
 
 
 def _by_label(

@@ -10,8 +10,8 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from lpi.arrays import Array
-from lpi.distributions.recipe import Recipe
-from lpi.distributions.structure import is_numpyro
+from lpi.distributions.recipe import Recipe, Unreadable, describe
+from lpi.distributions.structure import is_numpyro, peel
 
 _MOST_NUMBERS = 1000
 
@@ -56,3 +56,21 @@ def written(recipe: Recipe, slots: Sequence[Array], elements: tuple[int, ...]) -
     calls = _Calls()
     call = recipe.build([np.array(value) for value in slots], calls)
     return Written(call, elements) if all(map(is_numpyro, calls.kinds)) else None
+
+
+def as_text(prior: object) -> str:
+    """Its class and the arguments of its constructor, or that it is a function of other sites."""
+    if not isinstance(prior, Distribution):
+        return "a function of other sites"
+    core = peel(prior).core
+    try:
+        recipe, values = describe(core)
+    except Unreadable:
+        return type(core).__name__
+    style: Any = {"all": "{:.5g}".format}
+    shown = [
+        f"{slot.name}={np.array2string(np.asarray(x), threshold=8, separator=', ', formatter=style)}"
+        for slot, x in zip(recipe.slots, values, strict=True)
+        if slot.constraint is not None
+    ]
+    return f"{type(core).__name__}({', '.join(shown)})"

@@ -14,6 +14,7 @@ from lpi.distributions.structure import bounds
 from lpi.distributions.written import Written
 from lpi.draws import Draws, merge_chains
 from lpi.errors import InputError, listing
+from lpi.models.alterations import altered_sample
 from lpi.models.discovery import Discovery, discover
 from lpi.models.draw_checks import check_posterior, check_shapes
 from lpi.models.fit import Fit
@@ -21,6 +22,7 @@ from lpi.models.joint import target_of
 from lpi.models.likelihood import observations, observed_sites
 from lpi.models.missing_latents import deterministic_values, draw_enumerated, undo_reparam
 from lpi.models.new_observations import SitePredictand
+from lpi.models.overrides import model_under
 from lpi.models.program import Program
 from lpi.models.refit import Refitter
 from lpi.models.scoring import score
@@ -49,7 +51,6 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
     absent = [name for name in program.latents if name not in draws.values]
     observed = observed_sites(program)
     # The target compiles on another core while the prior is worked out.
-    planned = found
     target = target_of(found, _base(found), draws) if observed else None
 
     flat = _with_stand_ins(program, draws)
@@ -76,6 +77,8 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
     column = {label: index for index, label in enumerate(scores.labels)}
     kept_scores = scores.values[:, [column[label] for label in prior.layout.labels]]
     is_subsampled = any(site.subsampled for site in program.sites.values())
+    bounded = [bound.site for bound in found.bounds.values()]
+    refit = Refitter(fit, program, draws, partial(model_under, found), bounded)
     sample = Sample(
         draws=draws,
         scores=kept_scores.reshape(*draws.shape, prior.layout.size),
@@ -83,7 +86,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
         needed=inputs_of(varying),
         edges=_edges(found, base, flat) if found.bounds else None,
         target=(lambda: target) if target and not target.joint.discrete else None,
-        refit=Refitter(fit, planned, draws) if observed and not is_subsampled else None,
+        refit=refit if observed and not is_subsampled else None,
         target_follows_edges=not program.has_reparam,
         is_normalised=all(site.is_normalised for site in varying),
         doubts=doubts,
@@ -107,6 +110,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
         roles=_roles(varying, base),
         families={site.name: site.family.__name__ for site in latent_sites if site.family},
         log_priors=lambda draw: {site.name: site.log_prob({}, draw) for site in varying},
+        altered=partial(altered_sample, fit, found, sample),
         observed={site.name: site.elements for site in observed},
     )
     return Problem.of(parts)

@@ -1,7 +1,7 @@
 """A model's whole posterior density, in unconstrained coordinates and at any of its constants."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,19 +11,44 @@ from numpyro.distributions.transforms import Transform
 from lpi.arrays import Array, Values
 from lpi.draws import Draws
 from lpi.models.discovery import Discovery
-from lpi.models.program import Key
-from lpi.models.sites import log_prior
-from lpi.runtime.batching import take
+from lpi.models.program import Key, Program
+from lpi.models.sites import Site, log_prior
 from lpi.runtime.precision import inspect_traced, widen
 from lpi.sampling.target import Joint, Target
 
 
 def target_of(found: Discovery, base: Values, draws: Draws) -> Target | None:
-    """None where the draws lack a latent, or where some latent has no such coordinates."""
-    program = found.program
-    sampled = (
-        program.as_sampled if set(program.as_sampled.latents) <= set(draws.values) else program
-    )
+    """At any value of the hyperparameters and bounds."""
+    program, varying = found.program, found.varying
+
+    def log_ratio(point: Values, draw: Values) -> Array:
+        return log_prior(varying, point, draw) - log_prior(varying, base, draw)
+
+    bounded = {bound.site for bound in found.bounds.values()}
+    joint = joint_of(program, draws, log_ratio, varying, bounded)
+    return joint and compiled_target(joint, base, draws)
+
+
+def compiled_target(joint: Joint, base: Values, draws: Draws) -> Target | None:
+    try:
+        return Target(joint, base | {name: draws.flat[name][0] for name in joint.discrete})
+    except NotImplementedError:  # some operation has no derivative
+        return None
+
+
+def joint_of(
+    program: Program,
+    draws: Draws,
+    log_ratio: Callable[[Values, Values], Array],
+    rebuilt: Sequence[Site] = (),
+    bounded: Collection[str] = (),
+) -> Joint | None:
+    """None where the draws lack a latent, or where some latent has no such coordinates.
+
+    The `rebuilt` sites read a point, and the support of the `bounded` ones moves with it.
+    """
+    has_sampled = set(program.as_sampled.latents) <= set(draws.values)
+    sampled = program.as_sampled if has_sampled else program
     latents, sites = sampled.latents, sampled.sites
     if not set(latents) <= set(draws.values) or any(site.subsampled for site in sites.values()):
         return None
@@ -31,39 +56,37 @@ def target_of(found: Discovery, base: Values, draws: Draws) -> Target | None:
         later = list(latents)[index:]
         if set(sampled.needs([(name, part) for part in sites[name].support_parts])) & set(later):
             return None  # inside `scan`, a support can depend on the site's own earlier entries
-    example = take(draws.flat, 0)
-    discrete = {name: example[name] for name, x in latents.items() if x.dtype.kind != "f"}
     try:
-        density = _Density(found, sampled is program, base, example, set(draws.values))
-        return Target(density.joint, base | discrete) if density.shapes else None
-    except NotImplementedError:  # no bijection to its support, or no derivative
+        density = _Density(program, sampled, draws, log_ratio, rebuilt, bounded)
+    except NotImplementedError:  # no bijection to some support
         return None
+    return density.joint if density.shapes else None
 
 
 class _Density:
     """Under a `reparam` handler the coordinates are the sampler's, at the base's constants.
 
-    They are a fixed map to the model's own latents, so the ratio of priors still makes the change.
+    They are a fixed map to the model's own latents, so `log_ratio` still makes the change.
     """
 
     def __init__(
         self,
-        found: Discovery,
-        is_centred: bool,
-        base: Values,
-        example: Values,
-        wanted: Collection[str],
+        centred: Program,
+        program: Program,
+        draws: Draws,
+        log_ratio: Callable[[Values, Values], Array],
+        rebuilt: Sequence[Site],
+        bounded: Collection[str],
     ) -> None:
-        self.found, self.is_centred, self.base = found, is_centred, base
-        self.program = program = found.program if is_centred else found.program.as_sampled
-        self.varying = found.varying
+        self.centred, self.program, self.log_ratio = centred, program, log_ratio
+        self.rebuilt = {site.name: site for site in rebuilt}
+        self.bounded = bounded if program is centred else ()
         self.continuous = [name for name, x in program.latents.items() if x.dtype.kind == "f"]
         self.discrete = [name for name in program.latents if name not in self.continuous]
-        self.bounded = {bound.site for bound in found.bounds.values()} if is_centred else set()
         derived = [name for name, site in program.sites.items() if site.kind == "deterministic"]
-        self.derived = [name for name in derived if name in wanted]
+        self.derived = [name for name in derived if name in draws.values]
         self.shapes: dict[str, tuple[int, ...]] = inspect_traced(
-            self._free_shapes, {name: example[name] for name in program.latents}
+            self._free_shapes, {name: draws.flat[name][0] for name in program.latents}
         )
 
     @property
@@ -74,7 +97,7 @@ class _Density:
 
     def _transform(self, name: str, point: Values, latents: Values) -> Transform:
         if name in self.bounded:
-            return biject_to(self.found.sites[name].distribution(point, latents).support)
+            return biject_to(self.rebuilt[name].distribution(point, latents).support)
         return biject_to(self.program.support(name, latents))
 
     def _free_shapes(self, draw: Values) -> dict[str, tuple[int, ...]]:
@@ -99,18 +122,13 @@ class _Density:
     def _log_density(self, z: Array, point: Values) -> Array:
         latents, total = self._latents(z, point)
         sites = [name for name, site in self.program.sites.items() if site.kind != "deterministic"]
-        if self.is_centred:
-            rebuilt = {site.name for site in self.varying}
-            total += self.program.log_density(
-                [n for n in sites if n not in rebuilt], latents, point
-            )
-            return total + sum(site.log_prob(point, latents) for site in self.varying)
-        total += self.program.log_density(sites, latents)
-        draw = latents | self._values(
-            [n for n in self.found.program.latents if n not in latents], latents
-        )
+        if self.program is self.centred:
+            kept = [name for name in sites if name not in self.rebuilt]
+            total += self.program.log_density(kept, latents, point)
+            return total + sum(site.log_prob(point, latents) for site in self.rebuilt.values())
+        own = self._values([name for name in self.centred.latents if name not in latents], latents)
         return (
-            total + log_prior(self.varying, point, draw) - log_prior(self.varying, self.base, draw)
+            total + self.program.log_density(sites, latents) + self.log_ratio(point, latents | own)
         )
 
     def _constrain(self, z: Array, point: Values) -> Values:

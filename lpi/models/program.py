@@ -128,18 +128,33 @@ class Program:
     def require_unchanged(self) -> None:
         """Before the model is run again: it must still give this program."""
         now = Program(self.model, self.arguments, self.centred)
-        pairs = ((key, now.constants.get(key)) for key in self.constants)
-        sites = [key[0] for key, value in pairs if not _same([self.constants[key]], [value])]
-        if sites or not _same(self._numbers(), now._numbers()):
+        if now.keys != self.keys or now.fingerprint(now.parts) != self.fingerprint(self.parts):
+            keys = [key for key in self.parts if key[1] == "log_prob" and now.has(key)]
+            sites = [key[0] for key in keys if now.fingerprint([key]) != self.fingerprint([key])]
             raise InputError(
                 f"The model has changed since it was fitted{f', at {sites[0]}' if sites else ''}. "
                 "It reads a global, a loop variable or an array that has another value now. "
                 "Restore that value, or pass it as an argument."
             )
 
-    def _numbers(self) -> list[Array]:
-        atoms = (atom for equation, _ in equations(self.jaxpr) for atom in equation.invars)
-        return [*self.consts, *(atom.val for atom in atoms if isinstance(atom, Literal))]
+    @property
+    def parts(self) -> list[Key]:
+        return [*self.constants, *self.keys]
+
+    def fingerprint(self, keys: Sequence[Key]) -> list[object]:
+        """Equal for two programs if they compute these outputs alike, from the same numbers."""
+        jaxpr = self._prune(keys)[0]
+        held = dict(zip(self.jaxpr.constvars, self.consts, strict=True))
+        held |= {
+            variable: self.arguments[name]
+            for variable, name in zip(jaxpr.invars, self.needs(keys), strict=True)
+            if name in self.arguments
+        }
+        found: list[object] = [_bits(self.constants[key]) for key in keys if key in self.constants]
+        for equation, _ in equations(jaxpr):
+            numbers = (x.val if isinstance(x, Literal) else held.get(x) for x in equation.invars)
+            found += [equation.primitive.name, *map(_bits, numbers)]
+        return [*found, [name for name in self.needs(keys) if name in self.latents]]
 
     def _wanted(self, keys: Sequence[Key]) -> list[tuple[str, jax.ShapeDtypeStruct]]:
         used = self._prune(keys)[1]
@@ -246,12 +261,9 @@ def _with_marks_as_inputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
     return dce_jaxpr(cut, [True] * len(cut.outvars), instantiate=kept)[0]
 
 
-def _same(first: Sequence[Array | None], second: Sequence[Array | None]) -> bool:
-    def bits(value: Array | None) -> bytes:
-        is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return b"" if is_key or value is None else np.asarray(value).tobytes()
-
-    return list(map(bits, first)) == list(map(bits, second))
+def _bits(value: Array | None) -> bytes:
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return b"" if is_key or value is None else np.asarray(value).tobytes()
 
 
 def _is_subsampled(plate: patches.Message) -> bool:

@@ -161,7 +161,7 @@ def _allow_for_tails(found: Summary, ranked: Ranked, table: Table, columns: np.n
     # Nor has an sd one where it rests on a long tail, and the weights lean on that tail.
     is_long = fitted.hides(4, size)
     is_strained = (is_long | (own_growth > tails.LONG)) & (shares(1) < 2 / 3)
-    is_endless = fitted.hides(2, size) & (most_growth > tails.NO_THIRD_MOMENT)
+    is_endless = fitted.hides(2, size) & (most_growth > tails.NO_VARIANCE)
     is_heavy = np.any(is_endless | is_strained, axis=-1) & has_tails
     points, suspects = np.nonzero(is_long.any(axis=-1) & has_tails & ~is_heavy)
     if len(points):

@@ -18,8 +18,8 @@ LEVELS = ndtr(np.concatenate([-_SCORES, _SCORES]))
 LIGHT = 0.25
 # Above this, half of the fourth moment comes from the last 2.5% of the draws or beyond.
 LONG = 0.5
-# What `most_growth` gives for a Hill index of 1/3.
-NO_THIRD_MOMENT = 2
+# What `most_growth` gives for a Hill index of 1/2.
+NO_VARIANCE = 3
 _EXTREMES = 10
 # Edges of the unseen stretch, in draws expected beyond them. One run in twenty has no draw
 # beyond the first, and one in twenty has one beyond the last.

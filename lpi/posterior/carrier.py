@@ -81,6 +81,8 @@ class Carrier:
 
     @property
     def has_long_tails(self) -> bool:
+        if self.target is None:
+            return False
         z = self._starts(self.fitted.point)
         return bool(fit_bend(z, np.zeros(z.shape[1], bool)).is_bent.any())
 
@@ -224,6 +226,8 @@ class Carrier:
         return is_finite and not mixes_worse and (draws.divergences or 0) <= tolerated * draws.count
 
     def _bridged_mass(self, anchor: Anchor) -> tuple[float, float]:
+        if not self.sample.can_be_reweighted:
+            return np.nan, np.nan
         at = self.reweighter.at
         with np.errstate(invalid="ignore"):
             ratios = [at(anchor.point, own) - at({}, own) for own in (self.fitted, anchor)]

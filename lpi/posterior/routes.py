@@ -92,6 +92,8 @@ class Router:
                 if self.carrier.most == 0:
                     serves = weights.log_mean >= _DISFAVOURED
                 weights = weights._replace(within_reach=weights.within_reach & serves)
+            if not self.carrier.sample.can_be_reweighted:
+                weights = weights._replace(within_reach=is_at(own, anchor.point))
             yield Answer(anchor, rows[part], log_ratios, weights)
 
     def answers(self, points: Points, is_open: np.ndarray, one_by_one: bool) -> Iterator[Answer]:

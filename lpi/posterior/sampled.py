@@ -102,7 +102,11 @@ class SampledPosterior:
         found, is_open = self._blank(row_count(points), wanted), np.ones(row_count(points), bool)
         for answer in self.router.answers(points, is_open, one_by_one):
             reached = answer.weights.within_reach
-            if "first_order" in wanted and answer.anchor is self.fitted:
+            if (
+                "first_order" in wanted
+                and answer.anchor is self.fitted
+                and self.sample.can_be_reweighted
+            ):
                 found["first_order"][answer.rows] = self._first_order(
                     answer, take(points, answer.rows)
                 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpyro.distributions import Distribution
@@ -10,10 +10,12 @@ from numpyro.distributions.constraints import Constraint
 
 from lpi.arrays import Array, DrawArrays, PRNGKey, Values
 from lpi.distributions.written import Written
+from lpi.errors import unknown_name
 from lpi.families.family import Family
 from lpi.families.hyperparameters import Layout
 from lpi.families.prior import Prior
 from lpi.notes import Omission
+from lpi.problem.change import SWITCH, Change
 from lpi.sampling.sample import Sample
 
 Kept = TypeVar("Kept")
@@ -83,6 +85,8 @@ class Parts:
     # By site, at one draw: the log prior of the sites that vary.
     log_priors: Callable[[Values], Values] | None = None
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # each site's shape
+    # The draws, followed through a change that alters the model.
+    altered: Callable[[Change], Sample] | None = None
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -93,6 +97,17 @@ class Parts:
     def base_of_prior(self) -> Values:
         """The hyperparameters and the bounds."""
         return {name: self.base[name] for name in (*self.layout.members, *self.bounds)}
+
+    def admitting(self, change: Change) -> Self:
+        """The problem in which a change to the model itself is the point {SWITCH: 1}."""
+        if self.altered is None:
+            raise unknown_name(
+                next(iter([*change.constants, *change.priors])), self.base, "constant"
+            )
+        other = object.__new__(type(self))
+        new = {"posterior": self.altered(change), "base": self.base | {SWITCH: np.zeros(())}}
+        Parts.__init__(other, **vars(self) | new | {"_kept": {}})
+        return other
 
     def shared(self, key: Hashable, make: Callable[[], Kept]) -> Kept:
         """What `make` gave on the first call with this key: compiled work that verbs share."""

@@ -49,11 +49,15 @@ def curves(changes: Changes, row: int, column: int) -> Curves:
 
 def _prior_outlines(changes: Changes, row: int, label: str) -> np.ndarray:
     site = label.partition("[")[0]
-    before = changes.priors[0].get(site)
+    before, after = (changes.priors[0] or {}).get(site), changes.priors[row]
     entries = [other for other in changes.labels if other.partition("[")[0] == site]
-    if before is None or not inspect_traced(lambda: has_sampler(before.distribution())):
+    if (
+        before is None
+        or after is None
+        or not inspect_traced(lambda: has_sampler(before.distribution()))
+    ):
         return np.zeros((0, len(OUTLINE_SCORES)))
-    values = _drawn([before, changes.priors[row].get(site, before)], len(entries))
+    values = _drawn([before, after.get(site, before)], len(entries))
     if values.shape[2] != len(entries):
         return np.zeros((0, len(OUTLINE_SCORES)))
     own = values[..., entries.index(label)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from lpi.analysis.diagnostics import Pressure
 from lpi.analysis.findings import Findings
-from lpi.arrays import Values
+from lpi.arrays import Array
 from lpi.calibration import kl_to_probability
 from lpi.families.hyperparameters import plain
 
@@ -76,9 +76,11 @@ class Tables:
         return self._changes_of(*map(np.arange, self.findings.changes.status.shape))
 
     @property
-    def changed_priors(self) -> dict[str, Values]:
-        """For each named change, the hyperparameters that differ from the base."""
-        return {change.title: plain(change.values) for change in self.findings.changes.changes}
+    def changed_priors(self) -> dict[str, dict[str, Array | str]]:
+        """For each named change, the constants that differ from the base, and new priors as text."""
+        found = self.findings.changes
+        pairs = zip(found.changes, found.new_priors, strict=True)
+        return {c.title: {**plain(c.values | c.constants), **priors} for c, priors in pairs}
 
     def largest_changes(self, count: int = 5) -> "DataFrame":
         """The finite changes that matter most.

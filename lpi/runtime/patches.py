@@ -24,6 +24,7 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.primitives import Messenger
 
 Message = dict[str, Any]
+OnReparam = Callable[[Messenger, Message], None]
 Constructor = Callable[[type, tuple[Any, ...], dict[str, Any]], Distribution]
 
 
@@ -32,7 +33,7 @@ class Rules:
     """How NumPyro behaves for one thread. None leaves that part as NumPyro has it."""
 
     construct: Constructor | None = None  # makes each distribution
-    reparam: Callable[[Messenger, Message], None] | None = None  # acts for each `reparam` handler
+    reparam: OnReparam | None = None  # acts for each `reparam` handler
     handlers: list[Messenger] = field(default_factory=list)
 
 
@@ -61,6 +62,12 @@ def inside(**changes: Any) -> Iterator[None]:
         _thread.rules = outer
         if outer is None:
             _count(-1)
+
+
+def on_reparam() -> OnReparam:
+    """What this thread now does for a `reparam` handler."""
+    own = _thread.rules and _thread.rules.reparam
+    return own or (lambda handler, message: handler.process_message(message))
 
 
 @contextmanager
@@ -124,7 +131,7 @@ class _HandlerStack:
 @dataclass
 class _StandIn:
     handler: Messenger
-    process: Callable[[Messenger, Message], None]
+    process: OnReparam
 
     def process_message(self, message: Message) -> None:
         self.process(self.handler, message)

@@ -28,9 +28,11 @@ class Sample:
     needed: Sequence[str]  # the entries of a draw that it reads
     edges: Edges | None = None
     # Two ways to sample at another point. Each is None where the likelihood is unknown.
-    target: Callable[[], Target] | None = None  # it compiles when first asked for
+    target: Callable[[], Target | None] | None = None  # it compiles when first asked for
     refit: Callable[[Values, PRNGKey], Draws] | None = None
     target_follows_edges: bool = True
+    # False where a change alters what the saved draws mean, or needs latents that they lack.
+    can_be_reweighted: bool = True
     is_normalised: bool = False  # whether the mean of a density ratio is a ratio of evidences
     doubts: Sequence[Doubt] = ()
 
