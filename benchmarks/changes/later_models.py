@@ -83,7 +83,9 @@ def absorption(prior):
     def flow(x, _, intake, clearance):
         return jnp.stack([-intake * x[0], intake * x[0] - clearance * x[1]])
 
-    path = odeint(flow, jnp.array([1.0, 0.0]), HOURS, intake, clearance, rtol=1e-4, atol=1e-5)
+    path = odeint(
+        flow, jnp.array([1.0, 0.0]), HOURS, intake, clearance, rtol=1e-4, atol=1e-5, mxstep=100
+    )
     sample("y", Normal(path[1:, 1], 0.12), obs=LEVELS)
 
 
