@@ -9,6 +9,7 @@ import numpy as np
 
 from lpi.arrays import Array, Points, Values
 from lpi.distributions.charts import chart
+from lpi.distributions.marginals import Quantile, marginals
 from lpi.draws import Draws
 from lpi.families.family import Family
 from lpi.families.integration import Integrator, joint, varying
@@ -39,6 +40,8 @@ _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", 
 _BARE_COMPARISON = {"lt", "le", "gt", "ge", "jit", "convert_element_type", "concatenate"}
 _BARE_COMPARISON |= {"broadcast_in_dim", "reshape", "slice", "squeeze"}
 _LARGEST_SHARE = {1: 1 / 512, 2: 1 / 16}  # nodes are then at most a tenth of this apart
+_LEVELS = np.concatenate([quantiles.INTERVAL, quantiles.OUTLINE])
+_OF_QUANTILES = (*QUANTILES, *QUANTILE_ERRORS, "outline")
 
 
 class ExactPosterior:
@@ -47,6 +50,7 @@ class ExactPosterior:
     def __init__(self, family: Family, quantities: Quantities) -> None:
         self.family, self.quantities = family, quantities
         self._own_moments = Mapped(self._mean_and_sd)
+        self._marginals = Mapped(self._marginal_parameters, 64)
         self._draw = compiled(self._draw_values)
 
     @cached_property
@@ -60,10 +64,14 @@ class ExactPosterior:
 
     @cached_property
     def is_whole(self) -> np.ndarray:
+        if self._own_quantile:
+            return np.zeros(len(self.labels), bool)
         return quantiles.are_whole(self._base_values)
 
     @cached_property
     def is_indicator(self) -> np.ndarray:
+        if self._own_quantile:
+            return np.zeros(len(self.labels), bool)
         return np.all(np.abs(self._base_values * (1 - self._base_values)) < 1e-8, axis=0)
 
     @property
@@ -112,22 +120,39 @@ class ExactPosterior:
             counts = ~had_none | bool(self.quantities.functions)
             found["reliable"] = ~is_lacking[:, counts].any(axis=1)
             if summaries - {*MOMENTS, *ERRORS}:
-                rows = [self._quantiles(take(points, index)) for index in range(count)]
-                found |= {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+                found |= self._quantiles(points)
         return found
 
-    def _quantiles(self, point: Values) -> Results:
+    def _quantiles(self, points: Points) -> Results:
+        if self._own_quantile:
+            parameters = (x[:, self._usable, None] for x in self._marginals(points))
+            with np.errstate(divide="ignore", over="ignore"):
+                return _exact_quantiles(self._own_quantile(_LEVELS, *parameters))
+        rows = [self._quantiles_at(take(points, index)) for index in range(row_count(points))]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _quantiles_at(self, point: Values) -> Results:
         is_base = all(np.array_equal(value, self.family.base[n]) for n, value in point.items())
         draws, is_exact = self._at_base if is_base else self._weighted(point)
-        values, names = self._values(draws), (*QUANTILES, *QUANTILE_ERRORS, "outline")
+        values = self._values(draws)
         if not is_exact:
             found = summarise(draws.weights[None], Table(values), with_quantiles=True)
-            return {name: found[name] for name in names}
-        levels = np.concatenate([quantiles.INTERVAL, quantiles.OUTLINE])
-        each = [quantiles.of_nodes(column, draws.weights, levels) for column in values.T]
-        ends, outline = np.split(np.reshape(each, (1, -1, len(levels))), [len(QUANTILES)], axis=2)
-        ends = np.moveaxis(np.where(self.is_whole[:, None], np.round(ends), ends), -1, 0)
-        return dict(zip(names, [*ends, *np.zeros_like(ends), outline], strict=True))
+            return {name: found[name] for name in _OF_QUANTILES}
+        each = [quantiles.of_nodes(column, draws.weights, _LEVELS) for column in values.T]
+        table = np.reshape(each, (1, -1, len(_LEVELS)))
+        ends = table[..., : len(QUANTILES)]
+        ends[:, self.is_whole] = np.round(ends[:, self.is_whole])
+        return _exact_quantiles(table)
+
+    @cached_property
+    def _own_quantile(self) -> Quantile | None:
+        found = None if self.quantities.functions else self.family.inspect(marginals)
+        return found.quantile if found else None
+
+    def _marginal_parameters(self, point: Values) -> tuple[Array, ...]:
+        found = marginals(self.family.at(point))
+        assert found is not None
+        return found.parameters
 
     def _values(self, draws: Draws) -> np.ndarray:
         return self.quantities.table(draws.flat)[1][:, self._usable]
@@ -278,3 +303,10 @@ class ExactPosterior:
             found = summarise(weights[None], table)
             rows.append([found[name] for name in (*MOMENTS, *ERRORS)])
         return tuple(np.concatenate(each) for each in zip(*rows, strict=True))
+
+
+def _exact_quantiles(table: np.ndarray) -> Results:
+    """From a table shaped (point, quantity, level)."""
+    ends, outline = np.split(table, [len(QUANTILES)], axis=2)
+    ends = np.moveaxis(ends, -1, 0)
+    return dict(zip(_OF_QUANTILES, [*ends, *np.zeros_like(ends), outline], strict=True))
