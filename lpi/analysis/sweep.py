@@ -32,7 +32,7 @@ class Design:
 
     def __init__(self, problem: Problem, grid: Axes | None, points: Axes | None) -> None:
         given = points if grid is None else grid
-        given = dict(given.items()) if hasattr(given, "columns") else given
+        given = dict(given.items()) if given is not None and hasattr(given, "columns") else given
         if (grid is None) == (points is None) or not isinstance(given, Mapping) or not given:
             raise InputError(
                 "Give either grid or points: a dict, not empty, from hyperparameter to values."

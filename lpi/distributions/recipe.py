@@ -17,6 +17,8 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 from lpi.arrays import Array
+from lpi.distributions.closures import opened
+from lpi.distributions.density import Density
 from lpi.distributions.structure import is_numpyro
 
 # Rebuilds one argument of a constructor, which may be anything.
@@ -79,15 +81,19 @@ class Recipe:
         return self.builder(values, swap or {})
 
 
-def describe(distribution: Distribution) -> tuple[Recipe, list[Array]]:
-    """The recipe, and the values of its slots."""
-    reader = _Reader()
+def describe(distribution: Distribution, closures: bool = False) -> tuple[Recipe, list[Array]]:
+    """The recipe, and the values of its slots.
+
+    With `closures`, the traced numbers that the function of a `Density` reads are slots too.
+    """
+    reader = _Reader(closures)
     builder = reader.construct(distribution, (), 0, ())
     return Recipe(reader.slots, reader.unread, builder), reader.values
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, closures: bool) -> None:
+        self.closures = closures
         self.slots: list[Slot] = []
         self.values: list[Array] = []
         self.unread: list[str] = []
@@ -99,6 +105,8 @@ class _Reader:
         trailing: int,
         inner: tuple[int, ...],
     ) -> Builder:
+        if self.closures and type(thing) is Density:
+            thing = opened(thing)
         kind, found = self._arguments(thing, path)
         if kind is dist.Independent:
             inner = inner + tuple(thing.event_shape[: thing.reinterpreted_batch_ndims])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
-from lpi.arrays import Array, Values
+from lpi.arrays import Array, Points, Values
 from lpi.distributions.recipe import describe
 from lpi.distributions.structure import peel
 from lpi.families.hyperparameters import Hyperparameter, Layout
@@ -70,7 +70,7 @@ class ElementwiseIntegrator:
         self._element = Integrator(Parameterised(lambda values: build(values["row"]), layout))
         self.discrete = self._element.discrete
 
-    def fisher(self, points: Values) -> tuple[np.ndarray, np.ndarray]:
+    def fisher(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         batch = (np.zeros(row_count(points) if points else 1), points)
         rows, counts = self._rows(batch)
         distinct, inverse = _distinct(rows)
@@ -84,7 +84,7 @@ class ElementwiseIntegrator:
         flat = jacobian.reshape(len(rows), -1, jacobian.shape[-1])
         return flat.mT @ (each @ jacobian).reshape(flat.shape), improper.any(axis=1)
 
-    def kl(self, points: Values) -> np.ndarray:
+    def kl(self, points: Points) -> np.ndarray:
         index = np.zeros(row_count(points))
         rows, counts = self._rows((index, points))
         references, _ = self._rows((index, reference_of(points)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, constraints
 
-from lpi.arrays import Array, PRNGKey, Seed, Values
+from lpi.arrays import Array, Points, PRNGKey, Seed, Values
 from lpi.distributions import structure
 from lpi.distributions.charts import chart
 from lpi.distributions.recipe import Unreadable
@@ -22,6 +22,7 @@ from lpi.families.integration import Integrator
 from lpi.families.parameterised import Parameterised, reference_of
 from lpi.families.sample import Sample, draw
 from lpi.families.simulation import Simulator
+from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR
 from lpi.runtime.batching import Mapped, take
 from lpi.runtime.compiling import compiled
 
@@ -132,16 +133,16 @@ class Family(Parameterised):
     def is_valid(self, point: Values) -> jax.Array:
         return structure.is_valid(self.at(point))
 
-    def valid(self, points: Values) -> np.ndarray:
+    def valid(self, points: Points) -> np.ndarray:
         return self._valid(points)
 
-    def fisher_at(self, points: Values) -> np.ndarray:
+    def fisher_at(self, points: Points) -> np.ndarray:
         """At each point; NaN where it cannot be found."""
         if self.has_closed_form:
             return self._fisher(points)
         return self._route.fisher(points)[0]
 
-    def kl(self, points: Values) -> np.ndarray:
+    def kl(self, points: Points) -> np.ndarray:
         """KL(each point ‖ the base); NaN where the point is invalid or it cannot be found."""
         if self.has_closed_form:
             return self._kl(points)
@@ -175,7 +176,10 @@ class Family(Parameterised):
             )
         if not np.isfinite(matrices).all():
             return None
-        return Fisher(matrices[0], "quadrature", self.layout.labels)
+        # Quadrature is accepted on this bound. Its true error is usually far smaller.
+        sizes = np.sqrt(np.diagonal(matrices[0]))
+        error = ACCEPTED_ERROR * np.outer(sizes, sizes)
+        return Fisher(matrices[0], "quadrature", self.layout.labels, quadrature_error=error)
 
     def _refuse_roughness(self, found: Fisher) -> None:
         """Autodiff cannot see an edge that `jnp.where` hides, so small steps check it."""

@@ -22,7 +22,8 @@ class Fisher:
         labels: the name of each scalar hyperparameter, such as "scale" or "alpha[0]".
         replicates: for each Monte Carlo part, its positions in `labels` and its estimates from
             separate batches of draws. Empty where the matrix is exact.
-        mcse: the Monte Carlo standard error of each entry; 0 where it is exact.
+        quadrature_error: by quadrature, the bound on each entry's error that was met; otherwise 0.
+        mcse: the error of each entry, by Monte Carlo or quadrature; 0 for a closed form.
 
     Example:
         >>> import numpyro.distributions as dist
@@ -39,13 +40,14 @@ class Fisher:
     method: str
     labels: list[str] = field(default_factory=list)
     replicates: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list, repr=False)
+    quadrature_error: np.ndarray | float = field(default=0.0, repr=False)
 
     @cached_property
     def mcse(self) -> np.ndarray:
         variance = np.zeros_like(self.matrix)
         for where, estimates in self.replicates:
             variance[np.ix_(where, where)] += batch_error(estimates) ** 2
-        return np.sqrt(variance)
+        return np.sqrt(variance) + self.quadrature_error
 
     def error_along(self, direction: np.ndarray) -> float:
         """The Monte Carlo standard error of `direction @ matrix @ direction`.
@@ -76,7 +78,9 @@ class Fisher:
             own = kept[where]
             replicates.append((position[where[own]], estimates[:, own][:, :, own]))
         labels = [label for label, wanted in zip(self.labels, kept, strict=True) if wanted]
-        return Fisher(self.matrix[np.ix_(kept, kept)], self.method, labels, replicates)
+        matrix, error = np.broadcast_arrays(self.matrix, self.quadrature_error)
+        block = np.ix_(kept, kept)
+        return Fisher(matrix[block], self.method, labels, replicates, error[block])
 
 
 def covariance(scores: np.ndarray) -> np.ndarray:
@@ -97,10 +101,11 @@ def from_scores(scores: np.ndarray, labels: list[str]) -> Fisher:
 
 def add_up(blocks: Sequence[tuple[np.ndarray, Fisher]], labels: list[str]) -> Fisher:
     """The information of independent parts, each at its own coordinates."""
-    matrix = np.zeros((len(labels), len(labels)))
+    matrix, error = np.zeros((2, len(labels), len(labels)))
     replicates = []
     for where, block in blocks:
         matrix[np.ix_(where, where)] += block.matrix
+        error[np.ix_(where, where)] += block.quadrature_error
         replicates += [(where[inner], estimates) for inner, estimates in block.replicates]
     method = max((block.method for _, block in blocks), key=_BY_EXACTNESS.index, default="kl")
-    return Fisher(matrix, method, labels, replicates)
+    return Fisher(matrix, method, labels, replicates, error)

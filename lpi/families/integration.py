@@ -1,7 +1,7 @@
 """Scores, KL divergences and expectations of a low-dimensional family, by quadrature."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, ImproperUniform
 
-from lpi.arrays import Array, PyTree, Values
+from lpi.arrays import Array, Points, PyTree, Values
 from lpi.distributions.charts import chart
+from lpi.distributions.landmarks import landmarks
 from lpi.distributions.repair import log_prob
 from lpi.distributions.structure import is_built_in, peel
+from lpi.distributions.validation import runs_users_code
 from lpi.distributions.weighting import locations, weighted_by
 from lpi.families.parameterised import Parameterised, nested, reference_of
 from lpi.numerics.quadrature.adaptive import (
@@ -39,9 +41,11 @@ class Integrator:
     `points` is a dict of arrays with one row per integral; an empty one means the base.
     """
 
-    def __init__(self, family: Parameterised) -> None:
+    def __init__(self, family: Parameterised, places: Sequence[float] = ()) -> None:
+        """`places` are where a feature may have a narrow window."""
         self.family = family
         self.count, self.discrete, self.normalised, self.dimension = family.inspect(_facts)
+        self._places = np.concatenate([places, family.inspect(self._landmarks)])
         self._geometry = Mapped(lambda row: self._lay_out(row[1]), 256)
         self._values = Mapped(lambda row: self._place(row)[0])
         self._scores = self.kernel(self._score)
@@ -58,16 +62,16 @@ class Integrator:
         # A run of nodes shares its point, so that the member is built once for them all.
         return Mapped(lambda row: each(lambda x: node(x, row[1]), row[0]), 4096 // _RUN)
 
-    def scores(self, points: Values) -> Moments:
+    def scores(self, points: Points) -> Moments:
         return self.moments(self._scores, points)
 
-    def fisher(self, points: Values) -> tuple[np.ndarray, np.ndarray]:
+    def fisher(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """The matrices, NaN where quadrature fails, and whether each density is improper."""
         found = self.scores(points)
         matrices = np.where(converged(found)[:, None, None], self.count * varying(found), np.nan)
         return matrices, np.isposinf(found.log_mass)
 
-    def kl(self, points: Values, references: Values | None = None) -> np.ndarray:
+    def kl(self, points: Points, references: Values | None = None) -> np.ndarray:
         references = reference_of(points) if references is None else references
         here = self.moments(self._ratios, points | nested(_REFERENCE, references))
         value = np.where(converged(here), here.mean[:, 0] - 1, np.nan)
@@ -89,7 +93,7 @@ class Integrator:
         return np.array([jumping, misfit])
 
     def moments(
-        self, kernel: Mapped, points: Values, tolerance: float = TOLERANCE, **settings: float
+        self, kernel: Mapped, points: Points, tolerance: float = TOLERANCE, **settings: float
     ) -> Moments:
         """`settings` are fields of `Axis`."""
         count = row_count(points) if jax.tree.leaves(points) else 1
@@ -171,7 +175,16 @@ class Integrator:
         places = jnp.concatenate([jnp.zeros(1), *hints])[: 2 * _LARGEST_HINT]
         box = chart(element)
         assert box is not None
-        return jnp.asarray(box.bounds, float), places
+        return jnp.asarray(box.bounds, float), jnp.concatenate([places, self._places])
+
+    def _landmarks(self, member: Distribution) -> np.ndarray:
+        core = peel(member).core
+        if not runs_users_code(core):
+            return np.zeros(0)
+        example = np.zeros(core.shape(), int if self.discrete else float)
+        # In a plane each place cuts both axes, so the entries of arrays would cost too much.
+        largest = _LARGEST_HINT if self.dimension == 1 else 1
+        return landmarks(lambda value: log_prob(core, value), example, largest)
 
     def _score(self, point: Values, value: Array) -> tuple[Array, Array]:
         return self.family.score(self.density, point, value)

@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints, transforms
 
 from lpi.arrays import DrawArrays
+from lpi.distributions.closures import Enclosed
 from lpi.distributions.recipe import Slot
 from lpi.distributions.structure import element_constraint, on_boundary
 from lpi.errors import listing
@@ -69,11 +70,21 @@ class Constants:
                 self.unreadable[site.name] = (
                     f"{kind} rebuilt from its attributes is another density"
                 )
+            elif self._encloses_a_latent(site):
+                self.unreadable[site.name] = (
+                    "its Density reads a latent, whose prior it changes unless it is normalised"
+                )
             else:
                 arguments = list(self._read(site))
                 self._find_structure(site, arguments)
                 _assign_names(arguments)
                 self.arguments[site.name] = arguments
+
+    def _encloses_a_latent(self, site: TracedSite) -> bool:
+        assert site.recipe is not None
+        slots = enumerate(site.recipe.slots)
+        keys: list[Key] = [(site.name, i) for i, slot in slots if slot.owner is Enclosed]
+        return bool(keys) and not self.program.latents.keys().isdisjoint(self.program.needs(keys))
 
     def _follow_latents(self) -> dict[Key, Flow]:
         latents = {}

@@ -1,6 +1,6 @@
 """The posterior at other points, from a family: by its own moments, quadrature or its sampler."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from lpi.arrays import Array, Points, Values
 from lpi.distributions.charts import chart
+from lpi.distributions.landmarks import landmarks
 from lpi.distributions.marginals import Quantile, marginals
 from lpi.draws import Draws
 from lpi.families.family import Family
@@ -45,7 +46,7 @@ _OF_QUANTILES = (*QUANTILES, *QUANTILE_ERRORS, "outline")
 
 
 class ExactPosterior:
-    offers = ()
+    offers: Sequence[str] = ()
 
     def __init__(self, family: Family, quantities: Quantities) -> None:
         self.family, self.quantities = family, quantities
@@ -220,7 +221,11 @@ class ExactPosterior:
             lambda values: joint(self.family.build(values)), self.family.layout, self.family.base
         )
         is_drawn = self.family.fisher.method == "monte_carlo"
-        return None if is_drawn or whole.inspect(chart) is None else Integrator(whole)
+        if is_drawn or whole.inspect(chart) is None:
+            return None
+        with float64():
+            places = landmarks(lambda x: self.quantities.vector({"theta": x}), whole.example())
+        return Integrator(whole, places.tolist())
 
     @cached_property
     def _kernel(self) -> Mapped:
@@ -269,13 +274,17 @@ class ExactPosterior:
         sound = (found.error[:, 1 + size :] < ACCEPTED_ERROR) & (
             found.error[:, :1] < ACCEPTED_ERROR
         )
+        if self._may_hide_a_window and points:
+            # One that no node sees is not known to be empty.
+            sound &= np.diagonal(covariance, axis1=1, axis2=2)[:, size:] > 0
         hide = np.where(sound & np.isfinite(found.log_mass)[:, None], 1.0, np.nan)
         sd = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2)[:, size:])
         return found.mean[:, size:] * hide, sd * hide, covariance[:, size:, :size] * hide[..., None]
 
     def _slope(self, point: Values) -> Slope:
         if self._has_own_moments:
-            return Slope(*self._own_slope(point, np.zeros(self.family.layout.size)))
+            mean, sd, gradient = self._own_slope(point, np.zeros(self.family.layout.size))
+            return Slope(mean, sd, gradient)
         if self._integrator:
             return Slope(*take(self._integrals(take(point, None)), 0))
         weights, table, scores = self._simulate(point)

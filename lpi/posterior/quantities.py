@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lpi.arrays import Array, DrawArrays, Values
+from lpi.arrays import Array, DrawArrays, PyTree, Values
 from lpi.errors import InputError, unknown_name
 from lpi.families.hyperparameters import entry_labels
 from lpi.runtime.batching import Mapped, row_count, take
@@ -57,7 +57,7 @@ class Quantities:
     def each(self, draw: Values) -> Values:
         if self.functions is None:
             return draw
-        found = {}
+        found: dict[str, PyTree] = {}
         for name, function in self.functions.items():
             try:
                 found[name] = function(_Watched(draw, self._reads.setdefault(name, set())))

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from lpi.arrays import PyTree
 from lpi.runtime.compiling import Tiered, shapes_of
 from lpi.runtime.jaxprs import equations, largest_output, work_of
 from lpi.runtime.precision import float64
@@ -171,11 +172,9 @@ def threads_for(jaxpr: Any) -> int:
 
 
 def _lapack_work(jaxpr: Any) -> list[int]:
-    return [
-        equation.invars[0].aval.shape[-1] * max(atom.aval.size for atom in equation.invars)
-        for equation, _ in equations(jaxpr)
-        if equation.primitive.name in _LAPACK
-    ]
+    calls = (e for e, _ in equations(jaxpr) if e.primitive.name in _LAPACK)
+    arguments: list[PyTree] = [[atom.aval for atom in call.invars] for call in calls]
+    return [given[0].shape[-1] * max(array.size for array in given) for given in arguments]
 
 
 def _footprint(jaxpr: Any) -> int:

@@ -58,7 +58,7 @@ def test_closed_form_and_quadrature(case):
     hyper, scale = dict(zip("ab", values, strict=False)), np.sqrt(np.diagonal(expected))
     for method, name, tolerance in (("auto", "kl", 1e-10), ("quadrature", "quadrature", 1e-6)):
         found = lpi.fisher(family, hyper, method)
-        assert found.method == name and not found.mcse.any()
+        assert found.method == name and found.mcse.any() == (name == "quadrature")
         assert_allclose((found.matrix - expected) / np.outer(scale, scale), 0, atol=tolerance)
 
 
