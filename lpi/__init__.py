@@ -1,6 +1,7 @@
 """Local prior influence: which prior constants matter, from one fit or from any log-density."""
 
 from lpi import calibration, information, plot, priors
+from lpi.analysis.at_point import local
 from lpi.distributions.density import Density
 from lpi.errors import InputError, ReliabilityWarning
 from lpi.problem import Problem
@@ -27,6 +28,7 @@ __all__ = [
     "from_numpyro",
     "influence",
     "information",
+    "local",
     "path",
     "plot",
     "priors",

@@ -20,6 +20,7 @@ from lpi.problem.parts import Predictand
 from lpi.runtime.batching import Mapped, row_count, take
 
 Refits = int | Literal["auto"]
+_FEW = 1024
 _NEED_INFORMATION = {*LOCAL, "ratio_mcse", "predictive_ratio"}
 
 
@@ -66,8 +67,10 @@ class Evaluator:
         """Enough to keep the cores busy, and few enough that progress shows."""
         if self.sample:
             return 4096
-        is_closed = self.problem.prior.fisher.method == "kl" and self.families[0].has_closed_form
-        return 2**20 if is_closed else 256
+        methods = {self.problem.prior.fisher.method, *(f.fisher.method for f in self.families)}
+        if "monte_carlo" in methods:
+            return 256
+        return 2**17 if "quadrature" in methods else 2**20
 
     def survey(self, points: Points) -> None:
         """Prepares for points like these. A mode that the fit missed would show here."""
@@ -103,6 +106,11 @@ class Evaluator:
         return found | {"valid": valid, "reliable": reliable}
 
     def valid(self, points: Points) -> np.ndarray:
+        prior = self.problem.prior.blocks[0] if self.families else None
+        if isinstance(prior, Family) and row_count(points) > _FEW:
+            every = [prior, *self.families]
+            together = Mapped(lambda point: jnp.stack([f.is_valid(point) for f in every]).all())
+            return self.problem.shared("valid", lambda: together)(points)
         holds = self.problem.prior.valid(points)
         for family in self.families:
             holds &= family.valid(points)

@@ -60,27 +60,27 @@ class ElementwiseIntegrator:
     def __init__(self, family: Parameterised) -> None:
         self.family = family
         self._rows = Mapped(lambda row: tabulate(family.at(row[1]))[:2], 64)
-        self._jacobian = Mapped(self._row_jacobian, 64)
+        self._jacobian = Mapped(self.row_jacobian, 64)
         base: tuple[Array, Values] = (np.zeros(1), {})
         self._base_jacobian = self._jacobian(base)[0]
-        self._moving = (self._base_jacobian != 0).any(axis=(0, 2))
+        self.moving = (self._base_jacobian != 0).any(axis=(0, 2))
         rows, _ = self._rows(base)
-        layout = Layout([Hyperparameter("row", rows[0, 0], self._moving)])
+        layout = Layout([Hyperparameter("row", rows[0, 0], self.moving)])
         build = family.inspect(lambda distribution: tabulate(distribution).build)
-        self._element = Integrator(Parameterised(lambda values: build(values["row"]), layout))
-        self.discrete = self._element.discrete
+        self.element = Integrator(Parameterised(lambda values: build(values["row"]), layout))
+        self.discrete = self.element.discrete
 
     def fisher(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         batch = (np.zeros(row_count(points) if points else 1), points)
         rows, counts = self._rows(batch)
         distinct, inverse = _distinct(rows)
-        each, improper = (part[inverse] for part in self._element.fisher({"row": distinct}))
+        each, improper = (part[inverse] for part in self.element.fisher({"row": distinct}))
         each = np.where(counts[..., None, None] > 0, counts[..., None, None] * each, 0)
         jacobian = self._jacobian(batch)
         # A column that stood still at the base has no scores here, so it must stay still.
-        has_begun_to_move = (jacobian[:, :, ~self._moving] != 0).any(axis=(2, 3))
+        has_begun_to_move = (jacobian[:, :, ~self.moving] != 0).any(axis=(2, 3))
         each[has_begun_to_move] = np.nan
-        jacobian = jacobian[:, :, self._moving]
+        jacobian = jacobian[:, :, self.moving]
         flat = jacobian.reshape(len(rows), -1, jacobian.shape[-1])
         return flat.mT @ (each @ jacobian).reshape(flat.shape), improper.any(axis=1)
 
@@ -90,17 +90,17 @@ class ElementwiseIntegrator:
         references, _ = self._rows((index, reference_of(points)))
         distinct, inverse = _distinct(np.concatenate([rows, references], axis=-1))
         here, there = np.split(distinct, 2, axis=1)
-        each = self._element.kl({"row": here}, {"row": there})[inverse]
+        each = self.element.kl({"row": here}, {"row": there})[inverse]
         return np.sum(counts * np.where(counts > 0, each, 0), axis=1)
 
     def roughness(self, steps: np.ndarray) -> np.ndarray:
         """As for one integral, judged on the first element."""
-        reach = np.abs(self._base_jacobian[:, self._moving])
+        reach = np.abs(self._base_jacobian[:, self.moving])
         column_steps = (reach[0] * steps).max(axis=1)
         feeds_column = (reach > 0).any(axis=0)
-        return self._element.roughness(column_steps) @ feeds_column
+        return self.element.roughness(column_steps) @ feeds_column
 
-    def _row_jacobian(self, row: tuple[Array, Values]) -> jax.Array:
+    def row_jacobian(self, row: tuple[Array, Values]) -> jax.Array:
         def rows(step: Array) -> Array:
             return tabulate(self.family.at(self.family.shift(row[1], step))).rows
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from lpi.distributions.structure import is_built_in, peel
 from lpi.distributions.validation import runs_users_code
 from lpi.distributions.weighting import locations, weighted_by
 from lpi.families.parameterised import Parameterised, nested, reference_of
+from lpi.families.shared_nodes import FEWEST, SharedNodes
 from lpi.numerics.quadrature.adaptive import (
     ACCEPTED_ERROR,
     TOLERANCE,
@@ -27,12 +29,22 @@ from lpi.numerics.quadrature.adaptive import (
     rule,
 )
 from lpi.numerics.quadrature.cells import Integrand, Moments
+from lpi.numerics.quadrature.fixed_rule import constrain
 from lpi.runtime.batching import Mapped, each, row_count, take
 
 _INTEGRALS_AT_ONCE = 256
 _LARGEST_HINT = 16
 _RUN = 128
+_FARTHEST = 1e100
 _REFERENCE = "<reference>"
+_MOST_SHARED_COORDINATES = 12  # a lattice keeps a sum for each pair of them
+
+Features = Callable[[Values, Array], tuple[Array, Array]]
+
+
+class Kernel(NamedTuple):
+    by_runs: Mapped
+    shared: SharedNodes | None
 
 
 class Integrator:
@@ -46,21 +58,46 @@ class Integrator:
         self.family = family
         self.count, self.discrete, self.normalised, self.dimension = family.inspect(_facts)
         self._places = np.concatenate([places, family.inspect(self._landmarks)])
-        self._geometry = Mapped(lambda row: self._lay_out(row[1]), 256)
+        self._geometry = Mapped(lambda row: self.lay_out(row[1]), 256)
         self._values = Mapped(lambda row: self._place(row)[0])
-        self._scores = self.kernel(self._score)
+        self._scores = self.kernel(self.score)
         self._ratios = self.kernel(self._ratio)
 
-    def kernel(self, features: Callable[[Values, Array], tuple[Array, Array]]) -> Mapped:
-        """Compiles `features(point, value) -> (log density, vector)` for `moments`."""
+    def kernel(self, features: Features, may_share: bool = True) -> Kernel:
+        """Compiles `features(point, value) -> (log density, vector)` for `moments`.
 
-        def node(x: Array, point: Values) -> tuple[Array, Array]:
-            value, log_jacobian = self._place((x, point))
-            log_density, vector = features(point, value)
-            return log_density + log_jacobian, vector
+        `may_share` lets many points be summed on the same nodes, which suits smooth features.
+        """
 
+        node = partial(self.at_node, features)
         # A run of nodes shares its point, so that the member is built once for them all.
-        return Mapped(lambda row: each(lambda x: node(x, row[1]), row[0]), 4096 // _RUN)
+        by_runs = Mapped(lambda row: each(partial(node, row[1]), row[0]), 4096 // _RUN)
+        if self.discrete or not may_share or self.family.layout.size > _MOST_SHARED_COORDINATES:
+            return Kernel(by_runs, None)
+        shared = SharedNodes(
+            partial(self.unconstrained, features),
+            lambda points: self.moments(Kernel(by_runs, None), points),
+            self.dimension,
+            self.normalised,
+        )
+        return Kernel(by_runs, shared)
+
+    def unconstrained(
+        self, features: Features, point: Values, place: Array
+    ) -> tuple[Array, list[Array]]:
+        """The log density and each feature, at coordinates that range over the whole line."""
+        lower, upper = self.lay_out(point)[0].T
+        x, stretch = constrain(place, lower, upper)
+        inside = jnp.all((x - lower > 1 / _FARTHEST) & (upper - x > 1 / _FARTHEST))
+        inside &= jnp.all(jnp.abs(x) < _FARTHEST)
+        log_density, vector = self.at_node(features, point, x)
+        return log_density + jnp.where(inside, stretch.sum(), -jnp.inf), list(vector)
+
+    def at_node(self, features: Features, point: Values, x: Array) -> tuple[Array, Array]:
+        """The log density and the features, in the coordinates of the support's box."""
+        value, log_jacobian = self._place((x, point))
+        log_density, vector = features(point, value)
+        return log_density + log_jacobian, vector
 
     def scores(self, points: Points) -> Moments:
         return self.moments(self._scores, points)
@@ -86,21 +123,25 @@ class Integrator:
 
     def roughness(self, steps: np.ndarray) -> np.ndarray:
         """Per coordinate: the mass that jumps, and the variance of the score's misfit."""
-        kernel = self.kernel(lambda _, value: self.family.roughness(self.density, value, steps))
+        kernel = self.kernel(
+            lambda _, value: self.family.roughness(self.density, value, steps), False
+        )
         found = self.moments(kernel, {}, tolerance=1e-5)
         jumping = found.mean[0, : len(steps)]
         misfit = np.diagonal(varying(found)[0])[len(steps) :]
         return np.array([jumping, misfit])
 
     def moments(
-        self, kernel: Mapped, points: Points, tolerance: float = TOLERANCE, **settings: float
+        self, kernel: Kernel, points: Points, tolerance: float = TOLERANCE, **settings: float
     ) -> Moments:
         """`settings` are fields of `Axis`."""
         count = row_count(points) if jax.tree.leaves(points) else 1
+        if kernel.shared and count >= FEWEST[self.dimension]:
+            return kernel.shared.moments(points)
         at_once = _INTEGRALS_AT_ONCE if self.dimension == 1 else 1
         block_count = math.ceil(count / at_once)
         blocks = [
-            self._block(kernel, take(points, index), len(index), tolerance, settings)
+            self._block(kernel.by_runs, take(points, index), len(index), tolerance, settings)
             for index in np.array_split(np.arange(count), block_count)
         ]
         found = Moments(*map(np.concatenate, zip(*blocks, strict=True)))
@@ -115,7 +156,7 @@ class Integrator:
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """Values and weights that stand for one member; None if they miss some of its mass."""
         points = take(point, None)
-        integrand, axes = self._set_up(self._scores, points, 1)
+        integrand, axes = self._set_up(self._scores.by_runs, points, 1)
         if self.dimension == 2:
             x, weights = plane_rule(integrand, *axes)
         else:
@@ -167,7 +208,7 @@ class Integrator:
     def density(self, point: Values, value: Array) -> jax.Array:
         return log_prob(self._element(point), value)
 
-    def _lay_out(self, point: Values) -> tuple[jax.Array, jax.Array]:
+    def lay_out(self, point: Values) -> tuple[jax.Array, jax.Array]:
         element = self._element(point)
         values = self.family.base | point
         numbers = [*(values[name] for name in self.family.layout.members), *locations(element)]
@@ -186,8 +227,8 @@ class Integrator:
         largest = _LARGEST_HINT if self.dimension == 1 else 1
         return landmarks(lambda value: log_prob(core, value), example, largest)
 
-    def _score(self, point: Values, value: Array) -> tuple[Array, Array]:
-        return self.family.score(self.density, point, value)
+    def score(self, point: Values, value: Array) -> tuple[Array, Array]:
+        return self.family.score(self.density, point, value, unroll=True)
 
     def _ratio(self, point: dict[str, PyTree], value: Array) -> tuple[jax.Array, jax.Array]:
         here, there = self.density(point, value), self.density(point[_REFERENCE], value)

@@ -18,6 +18,7 @@ from lpi.runtime.precision import inspect_traced
 PARENTS = "<parents>"
 
 _MOST_FORWARD = 32
+_MOST_UNROLLED = 4
 
 LogDensity = Callable[[Values, Array], Array]
 _Answer = TypeVar("_Answer")
@@ -64,8 +65,13 @@ class Parameterised:
     def log_prob(self, point: Values, value: Array) -> jax.Array:
         return log_prob(self.at(point), value)
 
-    def score(self, log_density: LogDensity, point: Values, value: Array) -> tuple[Array, Array]:
-        """The log density and its gradient. Forward mode survives a NaN in an unused branch."""
+    def score(
+        self, log_density: LogDensity, point: Values, value: Array, unroll: bool = False
+    ) -> tuple[Array, Array]:
+        """The log density and its gradient. Forward mode survives a NaN in an unused branch.
+
+        `unroll` spares a large batch a short last axis, which XLA does not vectorise.
+        """
 
         def moved(step: Array) -> tuple[Array, Array]:
             result = log_density(self.shift(point, step), value)
@@ -73,6 +79,9 @@ class Parameterised:
 
         if not self.layout.size:
             return log_density(point, value), jnp.zeros(0)
+        if unroll and self.layout.size <= _MOST_UNROLLED:
+            here, linear = jax.linearize(lambda step: moved(step)[0], jnp.zeros(self.layout.size))
+            return here, jnp.stack([linear(step) for step in np.eye(self.layout.size)])
         derivative = jax.jacfwd if self.layout.size <= _MOST_FORWARD else jax.grad
         gradient, here = derivative(moved, has_aux=True)(jnp.zeros(self.layout.size))
         return here, gradient

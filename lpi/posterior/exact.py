@@ -13,7 +13,7 @@ from lpi.distributions.landmarks import landmarks
 from lpi.distributions.marginals import Quantile, marginals
 from lpi.draws import Draws
 from lpi.families.family import Family
-from lpi.families.integration import Integrator, joint, varying
+from lpi.families.integration import Integrator, Kernel, joint, varying
 from lpi.families.parameterised import Parameterised
 from lpi.families.sample import has_sampler
 from lpi.notes import Doubt
@@ -228,23 +228,27 @@ class ExactPosterior:
         return Integrator(whole, places.tolist())
 
     @cached_property
-    def _kernel(self) -> Mapped:
+    def _kernel(self) -> Kernel:
         integrator = self._integrator
         assert integrator is not None
 
         def features(point: Values, theta: Array) -> tuple[Array, Array]:
-            log_density, score = self.family.score(integrator.density, point, theta)
+            log_density, score = integrator.score(point, theta)
             return log_density, jnp.concatenate([score, self.quantities.vector({"theta": theta})])
 
-        return integrator.kernel(features)
+        return integrator.kernel(features, may_share=not self._operations & _STEPS)
 
     @cached_property
-    def _may_hide_a_window(self) -> bool:
-        """Between two nodes. A bare comparison cannot: its one step shows on both sides."""
+    def _operations(self) -> set[str]:
+        """Those that the quantities use."""
         with float64():
             traced = jax.make_jaxpr(self.quantities.vector)({"theta": self.family.example()})
-        used = {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
-        return bool(used & _STEPS and used - _BARE_COMPARISON)
+        return {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
+
+    @property
+    def _may_hide_a_window(self) -> bool:
+        """Between two nodes. A bare comparison cannot: its one step shows on both sides."""
+        return bool(self._operations & _STEPS and self._operations - _BARE_COMPARISON)
 
     def _mean_and_sd(self, point: Values) -> tuple[Array, ...]:
         member = self.family.at(point)
