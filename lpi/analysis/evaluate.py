@@ -9,7 +9,7 @@ import numpy as np
 from lpi.arrays import Array, Points, PRNGKey, Values
 from lpi.errors import InputError
 from lpi.families.family import Family
-from lpi.numerics.eigen.batched import MOST_COMPILED, top_pair, top_pairs
+from lpi.numerics.eigen.batched import MOST_UNROLLED, top_pair, top_pairs
 from lpi.numerics.summaries import MOMENTS, QUANTILES
 from lpi.posterior.exact import ExactPosterior
 from lpi.posterior.interface import LOCAL, PREDICTIVE, Posterior, Results
@@ -20,6 +20,7 @@ from lpi.problem.parts import Predictand
 from lpi.runtime.batching import Mapped, row_count, take
 
 Refits = int | Literal["auto"]
+_CACHED_ENTRIES = 2**16  # of the matrices that the looped solver passes over again and again
 _FEW = 1024
 _NEED_INFORMATION = {*LOCAL, "ratio_mcse", "predictive_ratio"}
 
@@ -142,7 +143,7 @@ class Evaluator:
             return {}
         posterior = self.families[0]
         is_closed = posterior.has_closed_form and family.has_closed_form
-        if not is_closed or not prior.kept.all() or prior.layout.size > MOST_COMPILED:
+        if not is_closed or not prior.kept.all():
             return {}
 
         def matrices(point: Values) -> tuple[Array, ...]:
@@ -154,7 +155,9 @@ class Evaluator:
             ratio, direction = top_pair(*(jnp.moveaxis(matrix, 0, -1) for matrix in chunk[:2]))
             return {"posterior_ratio": ratio, "posterior_direction": direction.T, "valid": chunk[2]}
 
-        return self.problem.shared("closed_local", lambda: Mapped(matrices, 2**15, solve))(points)
+        size = prior.layout.size
+        rows = 2**15 if size <= MOST_UNROLLED else max(16, _CACHED_ENTRIES // size**2)
+        return self.problem.shared("closed_local", lambda: Mapped(matrices, rows, solve))(points)
 
 
 def _most_runs(max_refits: Refits) -> int | None:

@@ -30,17 +30,14 @@ def test_the_kernel_jits_and_vmaps_in_any_units():
         assert_allclose(np.abs(direction), np.abs(vectors[:, -1]), rtol=1e-8)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 12])
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 7, 12, 33])
 def test_batched_top_pair(size):
     fisher, prior = random_pairs(size, 200)
     fisher[0], fisher[1], fisher[2] = prior[0], 0, np.nan
     prior[3] = fisher[3] = np.eye(size)
     fisher[3, -1, -1] = 2
-    found = [top_pairs(fisher, prior)]
-    if size <= 5:
-        value, direction = compiled(top_pair)(fisher.T, prior.T)
-        found.append((value, direction.T))
-    for values, directions in found:
+    value, direction = compiled(top_pair)(fisher.T, prior.T)
+    for values, directions in [top_pairs(fisher, prior), (value, direction.T)]:
         assert_allclose(values[:3], [1, 0, np.nan], atol=1e-10)
         for i in range(3, 200):
             assert values[i] == pytest.approx(linalg.eigh(fisher[i], prior[i])[0][-1], rel=1e-11)

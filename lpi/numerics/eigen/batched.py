@@ -3,7 +3,8 @@
 One LAPACK call per tiny matrix costs far more than its arithmetic. Here a matrix is a list of
 rows of its lower triangle, and each entry is an array over the batch. The steps are Cholesky
 whitening, Householder reduction, Laguerre's iteration for the largest root, and inverse
-iteration. They run in JAX or, where that many operations would compile too slowly, in NumPy.
+iteration. They run in NumPy or in JAX, where larger matrices take the same steps in loops, and the
+largest go to the device's own solver.
 """
 
 import functools
@@ -13,13 +14,15 @@ import jax
 import numpy as np
 
 from lpi.arrays import Array
+from lpi.numerics.eigen import looped
 from lpi.numerics.eigen.dense import RANK_TOLERANCE, leading_sign, spectrum
+from lpi.runtime.batching import each
 from lpi.runtime.precision import namespace, settled
 
 Vector = list[Array]
 Matrix = list[Vector]
 
-MOST_COMPILED = 5
+MOST_UNROLLED = 5
 _MOST_ELEMENTWISE = 32
 _HOST_BATCH = 4096
 _TINY = 1e-300
@@ -48,6 +51,11 @@ def top_pair(fisher: Array, prior: Array) -> tuple[Array, Array]:
     """For arrays shaped (k, k, batch): λ, and δ with δᵀ prior δ = 1 shaped (k, batch)."""
     xp, size = namespace(fisher, prior), len(prior)
     fisher, prior = settled((fisher, prior))
+    if xp is not np and size > _MOST_ELEMENTWISE:
+        found = each(lambda pair: spectrum(*pair), (fisher.T, prior.T))
+        return found.eigenvalues[:, 0], found.direction.T
+    if xp is not np and size > MOST_UNROLLED:
+        return _by_loops(fisher, prior)
     lower, inverse = _cholesky(prior)
     half = [_forward(lower, inverse, list(fisher[j])) for j in range(size)]
     white = [_forward(lower, inverse, [half[j][i] for j in range(i + 1)]) for i in range(size)]
@@ -67,6 +75,19 @@ def top_pair(fisher: Array, prior: Array) -> tuple[Array, Array]:
     vector = settled(_backward(lower, inverse, vector))
     sign = settled(leading_sign([vector[i] * xp.sqrt(prior[i, i]) for i in range(size)]))
     return value * trace, xp.stack([sign * x for x in vector])
+
+
+def _by_loops(fisher: Array, prior: Array) -> tuple[Array, Array]:
+    xp = namespace(fisher, prior)
+    white, columns, scale = looped.whitened(fisher, prior)
+    trace = xp.trace(white) + _TINY
+    diagonal, off, reflections = settled(looped.tridiagonalised(white / trace))
+    value = _largest_root(list(diagonal), list(off))
+    vector = xp.stack(_inverse_iteration(list(diagonal), list(off), value))
+    vector = looped.reflected(vector / xp.linalg.norm(vector, axis=0), reflections)
+    vector = looped.unwhitened(vector, columns, scale)
+    sign = settled(leading_sign(settled(vector * xp.sqrt(xp.diagonal(prior).T))))
+    return value * trace, sign * vector
 
 
 def _dot(first: Sequence[Array | float], second: Sequence[Array | float]) -> Array | float:

@@ -79,6 +79,9 @@ def own_shares(direction: _Array, prior: _Array, white: Whitening[_Array]) -> _A
 def leading_sign(entries: Array | Sequence[Array]) -> Array:
     """The sign of the largest entry, or of the first of those that tie. Entries may be arrays."""
     xp = namespace(entries[0])
+    if isinstance(entries, jax.Array):  # a loop over many entries would compile slowly
+        first = xp.argmax((1 + 1e-6) * abs(entries) >= abs(entries).max(axis=0), axis=0)
+        entries = xp.take_along_axis(entries, first[None], axis=0)
     lead = entries[0]
     for entry in entries[1:]:
         lead = xp.where(abs(entry) > (1 + 1e-6) * abs(lead), entry, lead)
