@@ -4,6 +4,7 @@ from lpi import calibration, information, plot, priors
 from lpi.analysis.at_point import local
 from lpi.distributions.density import Density
 from lpi.errors import InputError, ReliabilityWarning
+from lpi.models.given_draws import sample_of as _sample_of
 from lpi.problem import Problem
 from lpi.sources import from_draws, from_numpyro
 from lpi.verbs import (
@@ -15,6 +16,8 @@ from lpi.verbs import (
     tipping_point,
     to_arviz,
 )
+
+Problem._sample_of = _sample_of
 
 __all__ = [
     "Density",

@@ -90,7 +90,7 @@ def local(problem: Problem, point: Mapping[str, ArrayLike] | None = None) -> Loc
 
 
 def _function_of(problem: Problem, names: tuple[str, ...]) -> Callable[[list[Array]], Local]:
-    families = [problem.prior.blocks[0], problem.posterior, problem.predictive]
+    families = [*problem.prior.blocks, problem.posterior, problem.predictive]
     routes = problem.shared(
         "traced", lambda: [TracedFisher(f) for f in families if isinstance(f, Family)]
     )
@@ -113,8 +113,11 @@ def _function_of(problem: Problem, names: tuple[str, ...]) -> Callable[[list[Arr
 
     def answer(vector: Array) -> Local:
         point, is_whole = unpack(vector)
-        (prior, *others), sound = zip(*(route(point) for route in routes), strict=True)
-        prior = prior[np.ix_(kept, kept)]
+        matrices, sound = zip(*(route(point) for route in routes), strict=True)
+        prior = jnp.zeros((len(problem.prior.kept),) * 2)
+        for at, matrix in zip(problem.prior.places, matrices, strict=False):
+            prior = prior.at[np.ix_(at, at)].add(matrix)
+        prior, others = prior[np.ix_(kept, kept)], matrices[len(problem.prior.places) :]
         ratio, direction = smooth_top_pair(others[0], prior)
         ahead = smooth_top_pair(others[1], prior)[0] if others[1:] else jnp.full((), np.nan)
         reliable = jnp.stack([*sound, is_whole, jnp.isfinite(ratio)]).all()

@@ -107,9 +107,10 @@ class Evaluator:
         return found | {"valid": valid, "reliable": reliable}
 
     def valid(self, points: Points) -> np.ndarray:
-        prior = self.problem.prior.blocks[0] if self.families else None
-        if isinstance(prior, Family) and row_count(points) > _FEW:
-            every = [prior, *self.families]
+        if not self.sample and row_count(points) > _FEW:
+            every = [
+                f for f in (*self.problem.prior.blocks, *self.families) if isinstance(f, Family)
+            ]
             together = Mapped(lambda point: jnp.stack([f.is_valid(point) for f in every]).all())
             return self.problem.shared("valid", lambda: together)(points)
         holds = self.problem.prior.valid(points)
@@ -143,7 +144,7 @@ class Evaluator:
             return {}
         posterior = self.families[0]
         is_closed = posterior.has_closed_form and family.has_closed_form
-        if not is_closed or not prior.kept.all():
+        if not is_closed or len(prior.blocks) > 1 or not prior.kept.all():
             return {}
 
         def matrices(point: Values) -> tuple[Array, ...]:

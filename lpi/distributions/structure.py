@@ -121,7 +121,8 @@ def bounds(distribution: Distribution) -> tuple[End, End]:
 def constraint_bounds(constraint: Constraint) -> tuple[End, End]:
     support = element_constraint(constraint)
     if getattr(support, "is_box", False):
-        return np.array(support.lower_bound), np.array(support.upper_bound)
+        xp = namespace(support.lower_bound, support.upper_bound)
+        return xp.asarray(support.lower_bound), xp.asarray(support.upper_bound)
     if support is constraints.boolean:
         return 0, 1
     if support is constraints.simplex:

@@ -19,6 +19,7 @@ from numpyro.distributions import Distribution, transforms
 
 from lpi.arrays import Array
 from lpi.distributions import repair
+from lpi.distributions.product import Product
 from lpi.distributions.structure import Peeled, peel, standard_type
 from lpi.numerics.special import digamma, log_gamma
 from lpi.runtime.batching import each
@@ -194,6 +195,7 @@ class Term(NamedTuple):
 
 def terms(whole: Distribution | tuple[Distribution, ...]) -> list[Term] | None:
     """The standard form of a distribution, or of a tuple of independent ones; None if none."""
+    whole = tuple(whole.members) if isinstance(whole, Product) else whole
     parts = whole if isinstance(whole, tuple) else (whole,)
     found = [term for term in map(_term, parts) if term is not None]
     return found if len(found) == len(parts) else None

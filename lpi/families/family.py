@@ -191,7 +191,8 @@ class Family(Parameterised):
             jumping, misfit = self.integrator.roughness(steps)
         else:
             evaluate = Mapped(lambda x: self.roughness(self.log_prob, x, steps)[1])
-            jumps, misfits = np.split(evaluate(self.sample.flat["theta"][:20_000]), 2, axis=1)
+            some = self.naming.packed(self.sample.flat)[:20_000]
+            jumps, misfits = np.split(evaluate(some), 2, axis=1)
             jumping, misfit = jumps.mean(axis=0), misfits.var(axis=0)
         self._refuse_moving_support(jumping > 1e-7)
         allowed = 1e-2 * np.maximum(information * steps**2, 1e-2 * _STEP**2)

@@ -1,6 +1,7 @@
 """A function from named values to a distribution, and its derivatives in the hyperparameters."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from lpi.arrays import Array, PyTree, Values
+from lpi.distributions.packing import Naming, naming_of
 from lpi.distributions.repair import log_prob
 from lpi.families.hyperparameters import Layout
 from lpi.runtime.batching import each
@@ -56,6 +58,10 @@ class Parameterised:
         """A fact about the members' types or shapes."""
         origin = np.zeros(self.layout.size)
         return inspect_traced(lambda step: question(self.at(self.shift({}, step))), origin)
+
+    @cached_property
+    def naming(self) -> Naming:
+        return self.inspect(naming_of)
 
     def example(self) -> np.ndarray:
         """Zeros of the shape and type of one value."""

@@ -30,8 +30,8 @@ class Prior:
 
     def __init__(self, blocks: Sequence[Block], layout: Layout) -> None:
         self.blocks = list(blocks)
-        self._places = [layout.positions(list(block.layout.members)) for block in blocks]
-        moving = [(at, b.fisher) for at, b in zip(self._places, blocks, strict=True) if len(at)]
+        self.places = [layout.positions(list(block.layout.members)) for block in blocks]
+        moving = [(at, b.fisher) for at, b in zip(self.places, blocks, strict=True) if len(at)]
         whole = add_up(moving, layout.labels)
         self.kept = np.diagonal(whole.matrix) > 0
         self.layout = layout.keep(self.kept)
@@ -47,7 +47,7 @@ class Prior:
     def fisher_at(self, points: Points) -> np.ndarray:
         size = len(self.kept)
         matrices = np.zeros((row_count(points), size, size))
-        for block, at in zip(self.blocks, self._places, strict=True):
+        for block, at in zip(self.blocks, self.places, strict=True):
             if len(at):
                 own = _own(block, points)
                 matrices[:, at[:, None], at] += block.fisher_at(own) if own else block.fisher.matrix

@@ -1,7 +1,7 @@
 """Draws from one member of a family, with what is needed to score and reweight them."""
 
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -10,14 +10,17 @@ import numpy as np
 from numpyro.distributions import Distribution, biject_to
 
 from lpi.arrays import Array, DrawArrays, PRNGKey, Values
+from lpi.distributions.packing import Naming
 from lpi.distributions.repair import log_prob, repaired
 from lpi.distributions.structure import bounds
+from lpi.distributions.support import contains
 from lpi.draws import Draws
 from lpi.errors import InputError
 from lpi.families.parameterised import Parameterised
 from lpi.numerics.convergence import r_hat
-from lpi.runtime.batching import Mapped
+from lpi.runtime.batching import Mapped, row_count
 from lpi.runtime.compiling import compiled
+from lpi.runtime.precision import widen
 from lpi.sampling.diagnostics import doubts_of
 from lpi.sampling.nuts import Job, Nuts, Plan
 from lpi.sampling.sample import Edges, Sample
@@ -39,10 +42,6 @@ def has_sampler(distribution: Distribution) -> bool:
 
 def draw(family: Parameterised, role: str, count: int | None, key: PRNGKey) -> Sample:
     """By the family's own sampler, or else by NUTS."""
-
-    def log_density(point: Values, one: Values) -> Array:
-        return family.log_prob(point, one["theta"])
-
     refit = target = None
     if family.inspect(has_sampler):
         size = (1, count or SAMPLER_DRAWS)
@@ -50,19 +49,52 @@ def draw(family: Parameterised, role: str, count: int | None, key: PRNGKey) -> S
             lambda key: (repaired(family.at({})).sample(key, size), bounds(family.at({})))
         )(key)
         _check_resolution(theta, ends, role)
-        draws = Draws({"theta": theta})
+        draws = Draws(family.naming.named(theta))
     else:
         joint = _joint(family, role)
         refit = _nuts(joint, role, count or NUTS_DRAWS)
         draws = refit({}, key)
-        worst = float(np.max(r_hat(draws.values["theta"])))
-        if not worst < 1.1 or not np.abs(draws.values["theta"]).max() < 1e30:
+        theta = family.naming.packed(draws.values)
+        worst = float(np.max(r_hat(theta)))
+        if not worst < 1.1 or not np.abs(theta).max() < 1e30:
             raise InputError(
                 f"NUTS did not converge on the {role} (R-hat {worst:.2f}): it may be improper, or "
                 "have distant modes. Make it proper, or give the Density its own sample=."
             )
         target = cache(lambda: Target(joint, family.base))
-    _, scores = Mapped(lambda x: family.score(family.log_prob, {}, x))(draws.flat["theta"])
+    doubts = doubts_of(draws) if refit else []
+    return replace(_scored(family, role, draws), target=target, refit=refit, doubts=doubts)
+
+
+def of_given_draws(family: Parameterised, draws: Draws, can_carry: bool) -> Sample:
+    """Another sampler's draws of the posterior. With `can_carry`, `family` is its whole density."""
+    theta = family.naming.packed(draws.flat)
+    is_inside = Mapped(lambda x: contains(family.at({}), widen(x)))(theta)
+    is_inside &= np.isfinite(Mapped(lambda x: family.log_prob({}, widen(x)))(theta))
+    if not is_inside.all():
+        chain, index = divmod(int(np.argmin(is_inside)), draws.shape[1])
+        raise InputError(
+            f"At {np.sum(~is_inside):,} draws the log density is not finite (first: chain {chain}, "
+            f"draw {index}). Give the draws on the prior's own scale, not the sampler's "
+            "unconstrained one, and state the prior that the sampler used."
+        )
+    sample = replace(_scored(family, "prior", draws), doubts=doubts_of(draws))
+    if not can_carry:
+        return sample
+    joint = _joint(family, "posterior")
+    target = cache(lambda: Target(joint, family.base))
+    return replace(sample, target=target, refit=_nuts(joint, "posterior", NUTS_DRAWS))
+
+
+def _scored(family: Parameterised, role: str, draws: Draws) -> Sample:
+    def value_of(one: Values) -> Array:
+        return widen(family.naming.packed(one))
+
+    def log_density(point: Values, one: Values) -> Array:
+        return family.log_prob(point, value_of(one))
+
+    rows = {name: draws.flat[name] for name in family.naming.sites}
+    _, scores = Mapped(lambda one: family.score(family.log_prob, {}, value_of(one)))(rows)
     if not np.isfinite(scores).all():
         label = family.layout.labels[int(np.argmin(np.isfinite(scores).all(axis=0)))]
         raise InputError(
@@ -70,9 +102,7 @@ def draw(family: Parameterised, role: str, count: int | None, key: PRNGKey) -> S
             "draws. Check its support and sampler, or use a method other than Monte Carlo."
         )
     scores = scores.reshape(*draws.shape, -1)
-    doubts = doubts_of(draws) if refit else []
-    edges = _edges(family)
-    return Sample(draws, scores, log_density, ("theta",), edges, target, refit, doubts=doubts)
+    return Sample(draws, scores, log_density, family.naming.sites, _edges(family))
 
 
 def _edges(family: Parameterised) -> Edges:
@@ -82,7 +112,7 @@ def _edges(family: Parameterised) -> Edges:
         return jnp.concatenate([-lower, upper])
 
     def values(flat: DrawArrays) -> np.ndarray:
-        theta = flat["theta"].reshape(len(flat["theta"]), -1)
+        theta = family.naming.packed(flat).reshape(row_count(flat), -1)
         return np.hstack([-theta, theta])
 
     return Edges(at, values)
@@ -104,8 +134,10 @@ def _check_resolution(theta: np.ndarray, ends: tuple[Array, Array], role: str) -
 
 
 def _joint(family: Parameterised, role: str) -> Joint:
-    if family.inspect(lambda member: member.support.is_discrete):
-        raise InputError(f"The {role} is discrete, so NUTS cannot draw it. Give it sample=.")
+    if family.inspect(lambda member: member.support.is_discrete) or family.naming.whole:
+        raise InputError(
+            f"The {role} is discrete, so NUTS cannot draw it. Give it sample=, or give the Problem draws=."
+        )
     shape = family.inspect(lambda member: biject_to(member.support).inverse_shape(member.shape()))
 
     def log_density(z: Array, point: Values) -> Array:
@@ -115,12 +147,15 @@ def _joint(family: Parameterised, role: str) -> Joint:
         return log_prob(member, value) + jnp.sum(transform.log_abs_det_jacobian(free, value))
 
     def constrain(z: Array, point: Values) -> Values:
-        return {"theta": biject_to(family.at(point).support)(z.reshape(shape))}
+        return family.naming.named(biject_to(family.at(point).support)(z.reshape(shape)))
 
     def unconstrain(one: Values, point: Values) -> Array:
-        return jnp.ravel(biject_to(family.at(point).support).inv(one["theta"]))
+        return jnp.ravel(biject_to(family.at(point).support).inv(widen(family.naming.packed(one))))
 
-    return Joint(log_density, constrain, unconstrain, ["theta"], ["theta"] * math.prod(shape))
+    free = family.inspect(lambda member: getattr(biject_to(member.support), "free", Naming()))
+    parts = free.named(np.zeros(shape))
+    owners = [name for name, part in parts.items() for _ in range(part.size)]
+    return Joint(log_density, constrain, unconstrain, list(parts), owners)
 
 
 def _nuts(joint: Joint, role: str, count: int) -> Callable[[Values, PRNGKey], Draws]:
@@ -139,7 +174,7 @@ def _nuts(joint: Joint, role: str, count: int) -> Callable[[Values, PRNGKey], Dr
 
     def refit(point: Values, key: PRNGKey) -> Draws:
         draws = nuts(point, key, np.arange(_CHAINS))
-        if np.any(np.ptp(draws.values["theta"], axis=1) == 0):
+        if all(np.any(np.ptp(values, axis=1) == 0) for values in draws.values.values()):
             raise InputError(f"NUTS could not move on the {role}. Check its support and density.")
         return draws
 

@@ -17,7 +17,7 @@ class Simulator:
 
     def __init__(self, family: Parameterised, sample: Sample, key: PRNGKey) -> None:
         self.family, self.key = family, key
-        self.base_draws = sample.flat["theta"]
+        self.base_draws = family.naming.packed(sample.flat)
         self.has_sampler = sample.refit is None
         self._fisher, self._log_ratios = Mapped(self._covariance, 4), Mapped(self._log_ratio, 4)
 

@@ -10,6 +10,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.constraints import Constraint
 
 from lpi.arrays import Array, Values
+from lpi.distributions.product import Product
 from lpi.distributions.structure import arguments
 from lpi.errors import InputError
 from lpi.families.hyperparameters import Hyperparameter, Layout, ties_entries
@@ -27,7 +28,7 @@ def by_keyword(
         )
     taken = _taken_names(function, role, names, positional)
 
-    def call(values: Values, *leading: Array) -> Any:
+    def call(values: Values, *leading: Array | Values) -> Any:
         try:
             return function(*leading, **{name: values[name] for name in taken})
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
@@ -69,10 +70,12 @@ def builder(
 
     def build(values: Values) -> Distribution:
         result = call(values)
+        if isinstance(result, Mapping) and result:
+            return Product(result)
         if not isinstance(result, Distribution):
             raise InputError(
                 f"The {role} returned {type(result).__name__}. It must return a NumPyro "
-                "distribution, or a log-density wrapped in lpi.Density."
+                "distribution, or a log-density wrapped in lpi.Density, or a dict of them."
             )
         return result
 

@@ -50,6 +50,7 @@ class ExactPosterior:
 
     def __init__(self, family: Family, quantities: Quantities) -> None:
         self.family, self.quantities = family, quantities
+        self._named = family.naming.named
         self._own_moments = Mapped(self._mean_and_sd)
         self._marginals = Mapped(self._marginal_parameters, 64)
         self._draw = compiled(self._draw_values)
@@ -169,12 +170,12 @@ class ExactPosterior:
     def _weighted(self, point: Values) -> tuple[Draws, bool]:
         """Draws that stand for one member, and whether they are the nodes of a quadrature rule."""
         if nodes := self._integrator and self._integrator.nodes(point):
-            return Draws({"theta": nodes[0][None]}, np.log(nodes[1])[None]), True
+            return Draws(self._named(nodes[0][None]), np.log(nodes[1])[None]), True
         if self.family.inspect(has_sampler):
-            return Draws({"theta": self._draws(point)[None]}), False
+            return Draws(self._named(self._draws(point)[None])), False
         # Neither route serves: quadrature has lost some mass, and there is no sampler.
         theta = np.full((1, 100, *self.family.example().shape), np.nan)
-        return Draws({"theta": theta}), False
+        return Draws(self._named(theta)), False
 
     @cached_property
     def _draws(self) -> Callable[[Values], np.ndarray]:
@@ -185,11 +186,11 @@ class ExactPosterior:
         theta = self.family.example()
 
         def shapes(theta: Array) -> dict[str, tuple[int, ...]]:
-            self.quantities.vector({"theta": theta})
-            return {n: jnp.shape(x) for n, x in self.quantities.each({"theta": theta}).items()}
+            self.quantities.vector(self._named(theta))
+            return {n: jnp.shape(x) for n, x in self.quantities.each(self._named(theta)).items()}
 
         labels = self.quantities.labels(inspect_traced(shapes, theta))
-        self.quantities.check_indices({"theta": theta})
+        self.quantities.check_indices(self._named(theta))
         return labels
 
     @cached_property
@@ -224,7 +225,7 @@ class ExactPosterior:
         if is_drawn or whole.inspect(chart) is None:
             return None
         with float64():
-            places = landmarks(lambda x: self.quantities.vector({"theta": x}), whole.example())
+            places = landmarks(lambda x: self.quantities.vector(self._named(x)), whole.example())
         return Integrator(whole, places.tolist())
 
     @cached_property
@@ -234,7 +235,7 @@ class ExactPosterior:
 
         def features(point: Values, theta: Array) -> tuple[Array, Array]:
             log_density, score = integrator.score(point, theta)
-            return log_density, jnp.concatenate([score, self.quantities.vector({"theta": theta})])
+            return log_density, jnp.concatenate([score, self.quantities.vector(self._named(theta))])
 
         return integrator.kernel(features, may_share=not self._operations & _STEPS)
 
@@ -242,7 +243,7 @@ class ExactPosterior:
     def _operations(self) -> set[str]:
         """Those that the quantities use."""
         with float64():
-            traced = jax.make_jaxpr(self.quantities.vector)({"theta": self.family.example()})
+            traced = jax.make_jaxpr(self.quantities.vector)(self._named(self.family.example()))
         return {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
 
     @property
@@ -259,7 +260,7 @@ class ExactPosterior:
 
     def _draw_values(self, point: Values) -> tuple[Array, Array]:
         theta = self.family.simulator.draws(point)
-        values = jax.vmap(lambda x: self.quantities.vector({"theta": x}))(theta)
+        values = jax.vmap(lambda x: self.quantities.vector(self._named(x)))(theta)
         return values, self.family.simulator.scores(point, theta)
 
     def _simulate(self, point: Values) -> tuple[np.ndarray, Table, np.ndarray]:

@@ -11,6 +11,8 @@ from numpyro.distributions import Distribution
 
 from lpi.arrays import Array, Values
 from lpi.distributions.density import Density
+from lpi.distributions.packing import naming_of
+from lpi.distributions.product import Product
 from lpi.distributions.recipe import Recipe, Unreadable, describe
 from lpi.distributions.structure import is_numpyro, parts, peel
 from lpi.distributions.weighting import weighted_by
@@ -21,12 +23,15 @@ from lpi.families.hyperparameters import entry_labels
 from lpi.families.prior import Prior
 from lpi.families.user_family import builder, by_keyword, check_hyper, layout_of
 from lpi.problem.parts import Observations, Parts
+from lpi.problem.prior_blocks import blocks_of
 from lpi.runtime.compiling import compiled
-from lpi.runtime.precision import inspect_traced
+from lpi.runtime.precision import inspect_traced, widen
 from lpi.sampling.sample import Sample
 
 Builder = Callable[[Values], Distribution]
-LogLikelihood = Callable[[Values, Array], Array]
+LogLikelihood = Callable[[Values, Array | Values], Array]
+# From a family, and whether it is the posterior and not only the prior, to the user's draws.
+DrawsReader = Callable[[Family, bool], Sample]
 
 
 def parts_of_families(
@@ -37,16 +42,21 @@ def parts_of_families(
     data: Mapping[str, Any] | None,
     log_likelihood: Callable[..., Array] | None,
     method: str,
+    read_draws: DrawsReader | None,
 ) -> Parts:
     check_hyper(hyper)
     assert hyper is not None
-    if posterior is None and log_likelihood is None:
-        raise InputError("A Problem needs posterior= (a family) or log_likelihood=.")
+    if posterior is None and log_likelihood is None and read_draws is None:
+        raise InputError("A Problem needs posterior= (a family) or log_likelihood=, or draws=.")
+    if posterior is not None and read_draws is not None:
+        raise InputError("Give posterior= or draws=, not both: each states the posterior.")
+    if data and log_likelihood is None and read_draws is not None:
+        raise InputError("The draws cannot follow data without log_likelihood=. Give it too.")
     data = _read_data(data or {}, hyper)
     build_prior = builder(prior, "prior", hyper, required=hyper)
     layout = layout_of(build_prior, hyper)
     prior_family = Family(build_prior, layout, "prior", method=method)
-    joint_prior = Prior([prior_family], layout)
+    joint_prior = Prior(blocks_of(prior_family), layout)
     if not joint_prior.layout.size:
         raise InputError(
             f"There is nothing to perturb: the prior does not change with {listing(list(hyper))}."
@@ -54,7 +64,7 @@ def parts_of_families(
     base = layout.values | data
 
     def family(build: Builder, role: str) -> Family:
-        if joint_prior.inert:
+        if joint_prior.inert and not (read_draws and role == "posterior"):
             _refuse_hidden_effects(Family(build, layout, role, data), joint_prior.kept)
         return Family(build, joint_prior.layout, role, base, "auto" if method == "kl" else method)
 
@@ -62,10 +72,9 @@ def parts_of_families(
     if posterior is not None:
         after = family(builder(posterior, "posterior", list(base)), "posterior")
     else:
-        assert terms is not None
-        after = family(_by_bayes(build_prior, terms), "posterior")
+        after = family(_by_bayes(build_prior, terms) if terms else build_prior, "posterior")
     ahead = predictive and family(builder(predictive, "predictive", list(base)), "predictive")
-    known = _exact_or_sampled(after)
+    known = read_draws(after, bool(terms)) if read_draws else _exact_or_sampled(after)
     return Parts(
         prior=joint_prior,
         posterior=known,
@@ -99,7 +108,9 @@ def _read_data(data: Mapping[str, Any], hyper: Mapping[str, ArrayLike]) -> dict[
 
 def _by_bayes(build_prior: Builder, log_likelihood: LogLikelihood) -> Builder:
     def build(values: Values) -> Density:
-        posterior = weighted_by(build_prior(values), lambda x: jnp.sum(log_likelihood(values, x)))
+        prior = build_prior(values)
+        argument = naming_of(prior).argument
+        posterior = weighted_by(prior, lambda x: jnp.sum(log_likelihood(values, argument(x))))
         posterior.is_smooth = True  # in the hyperparameters, which only the prior holds
         return posterior
 
@@ -121,9 +132,10 @@ def _observations(log_likelihood: LogLikelihood | None, posterior: Family) -> Ob
         raise InputError("Case influence needs log_likelihood=, with a term per observation.")
 
     def terms(draw: Values) -> Array:
-        return log_likelihood(posterior.base, draw["theta"])
+        return log_likelihood(posterior.base, naming.argument(widen(naming.packed(draw))))
 
-    shape = inspect_traced(lambda draw: jnp.shape(terms(draw)), {"theta": posterior.example()})
+    naming = posterior.naming
+    shape = inspect_traced(lambda draw: jnp.shape(terms(draw)), naming.named(posterior.example()))
     if not shape:
         raise InputError("log_likelihood returns one number. Return a term per observation.")
     return Observations(entry_labels("y", shape), lambda draw: jnp.ravel(terms(draw)), {})
@@ -146,6 +158,11 @@ def _takes_floats(families: list[Family], name: str) -> bool:
 
 
 def _writer(prior: Family) -> Callable[[Values], dict[str, Written]]:
+    def members(whole: Distribution) -> dict[str, Distribution]:
+        if isinstance(whole, Product):
+            return dict(zip(prior.naming.names, whole.members, strict=True))
+        return {"theta": whole}
+
     def form(member: Distribution) -> tuple[Recipe, tuple[int, ...]] | None:
         core, elements, _ = peel(member)
         try:
@@ -154,14 +171,20 @@ def _writer(prior: Family) -> Callable[[Values], dict[str, Written]]:
         except Unreadable:
             return None
 
-    known_form = cache(lambda: prior.inspect(form))
-    slots = compiled(lambda point: describe(peel(prior.at(point)).core)[1])
+    @cache
+    def forms() -> dict[str, tuple[Recipe, tuple[int, ...]]]:
+        return prior.inspect(lambda d: {n: f for n, m in members(d).items() if (f := form(m))})
+
+    @compiled
+    def slots(point: Values) -> dict[str, list[Array]]:
+        each = members(prior.at(point))
+        return {name: describe(peel(each[name]).core)[1] for name in forms()}
 
     def write(point: Values) -> dict[str, Written]:
-        if (found := known_form()) is None:
+        if not forms():
             return {}
-        values = {name: (prior.base | point)[name] for name in prior.base}
-        theta = written(found[0], slots(values), found[1])
-        return {"theta": theta} if theta else {}
+        values = slots({name: (prior.base | point)[name] for name in prior.base})
+        each = {n: written(recipe, values[n], shape) for n, (recipe, shape) in forms().items()}
+        return {name: text for name, text in each.items() if text}
 
     return write
