@@ -9,7 +9,7 @@ import numpy as np
 from lpi.arrays import Array, Points, PRNGKey, Values
 from lpi.errors import InputError
 from lpi.families.family import Family
-from lpi.numerics.eigen.batched import MOST_COMPILED, top_pair, top_pairs
+from lpi.numerics.eigen.batched import MOST_UNROLLED, top_pair, top_pairs
 from lpi.numerics.summaries import MOMENTS, QUANTILES
 from lpi.posterior.exact import ExactPosterior
 from lpi.posterior.interface import LOCAL, PREDICTIVE, Posterior, Results
@@ -20,6 +20,8 @@ from lpi.problem.parts import Predictand
 from lpi.runtime.batching import Mapped, row_count, take
 
 Refits = int | Literal["auto"]
+_CACHED_ENTRIES = 2**16  # of the matrices that the looped solver passes over again and again
+_FEW = 1024
 _NEED_INFORMATION = {*LOCAL, "ratio_mcse", "predictive_ratio"}
 
 
@@ -66,8 +68,10 @@ class Evaluator:
         """Enough to keep the cores busy, and few enough that progress shows."""
         if self.sample:
             return 4096
-        is_closed = self.problem.prior.fisher.method == "kl" and self.families[0].has_closed_form
-        return 2**20 if is_closed else 256
+        methods = {self.problem.prior.fisher.method, *(f.fisher.method for f in self.families)}
+        if "monte_carlo" in methods:
+            return 256
+        return 2**17 if "quadrature" in methods else 2**20
 
     def survey(self, points: Points) -> None:
         """Prepares for points like these. A mode that the fit missed would show here."""
@@ -103,6 +107,12 @@ class Evaluator:
         return found | {"valid": valid, "reliable": reliable}
 
     def valid(self, points: Points) -> np.ndarray:
+        if not self.sample and row_count(points) > _FEW:
+            every = [
+                f for f in (*self.problem.prior.blocks, *self.families) if isinstance(f, Family)
+            ]
+            together = Mapped(lambda point: jnp.stack([f.is_valid(point) for f in every]).all())
+            return self.problem.shared("valid", lambda: together)(points)
         holds = self.problem.prior.valid(points)
         for family in self.families:
             holds &= family.valid(points)
@@ -134,7 +144,7 @@ class Evaluator:
             return {}
         posterior = self.families[0]
         is_closed = posterior.has_closed_form and family.has_closed_form
-        if not is_closed or not prior.kept.all() or prior.layout.size > MOST_COMPILED:
+        if not is_closed or len(prior.blocks) > 1 or not prior.kept.all():
             return {}
 
         def matrices(point: Values) -> tuple[Array, ...]:
@@ -146,7 +156,9 @@ class Evaluator:
             ratio, direction = top_pair(*(jnp.moveaxis(matrix, 0, -1) for matrix in chunk[:2]))
             return {"posterior_ratio": ratio, "posterior_direction": direction.T, "valid": chunk[2]}
 
-        return self.problem.shared("closed_local", lambda: Mapped(matrices, 2**15, solve))(points)
+        size = prior.layout.size
+        rows = 2**15 if size <= MOST_UNROLLED else max(16, _CACHED_ENTRIES // size**2)
+        return self.problem.shared("closed_local", lambda: Mapped(matrices, rows, solve))(points)
 
 
 def _most_runs(max_refits: Refits) -> int | None:

@@ -1,6 +1,7 @@
 """A function from named values to a distribution, and its derivatives in the hyperparameters."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from numpyro.distributions import Distribution
 
 from lpi.arrays import Array, PyTree, Values
+from lpi.distributions.packing import Naming, naming_of
 from lpi.distributions.repair import log_prob
 from lpi.families.hyperparameters import Layout
 from lpi.runtime.batching import each
@@ -18,6 +20,7 @@ from lpi.runtime.precision import inspect_traced
 PARENTS = "<parents>"
 
 _MOST_FORWARD = 32
+_MOST_UNROLLED = 4
 
 LogDensity = Callable[[Values, Array], Array]
 _Answer = TypeVar("_Answer")
@@ -56,6 +59,10 @@ class Parameterised:
         origin = np.zeros(self.layout.size)
         return inspect_traced(lambda step: question(self.at(self.shift({}, step))), origin)
 
+    @cached_property
+    def naming(self) -> Naming:
+        return self.inspect(naming_of)
+
     def example(self) -> np.ndarray:
         """Zeros of the shape and type of one value."""
         shape, is_discrete = self.inspect(lambda member: (member.shape(), member.is_discrete))
@@ -64,8 +71,13 @@ class Parameterised:
     def log_prob(self, point: Values, value: Array) -> jax.Array:
         return log_prob(self.at(point), value)
 
-    def score(self, log_density: LogDensity, point: Values, value: Array) -> tuple[Array, Array]:
-        """The log density and its gradient. Forward mode survives a NaN in an unused branch."""
+    def score(
+        self, log_density: LogDensity, point: Values, value: Array, unroll: bool = False
+    ) -> tuple[Array, Array]:
+        """The log density and its gradient. Forward mode survives a NaN in an unused branch.
+
+        `unroll` spares a large batch a short last axis, which XLA does not vectorise.
+        """
 
         def moved(step: Array) -> tuple[Array, Array]:
             result = log_density(self.shift(point, step), value)
@@ -73,6 +85,9 @@ class Parameterised:
 
         if not self.layout.size:
             return log_density(point, value), jnp.zeros(0)
+        if unroll and self.layout.size <= _MOST_UNROLLED:
+            here, linear = jax.linearize(lambda step: moved(step)[0], jnp.zeros(self.layout.size))
+            return here, jnp.stack([linear(step) for step in np.eye(self.layout.size)])
         derivative = jax.jacfwd if self.layout.size <= _MOST_FORWARD else jax.grad
         gradient, here = derivative(moved, has_aux=True)(jnp.zeros(self.layout.size))
         return here, gradient

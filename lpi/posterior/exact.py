@@ -1,6 +1,6 @@
 """The posterior at other points, from a family: by its own moments, quadrature or its sampler."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 
 import jax
@@ -9,9 +9,11 @@ import numpy as np
 
 from lpi.arrays import Array, Points, Values
 from lpi.distributions.charts import chart
+from lpi.distributions.landmarks import landmarks
+from lpi.distributions.marginals import Quantile, marginals
 from lpi.draws import Draws
 from lpi.families.family import Family
-from lpi.families.integration import Integrator, joint, varying
+from lpi.families.integration import Integrator, Kernel, joint, varying
 from lpi.families.parameterised import Parameterised
 from lpi.families.sample import has_sampler
 from lpi.notes import Doubt
@@ -39,14 +41,18 @@ _STEPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", 
 _BARE_COMPARISON = {"lt", "le", "gt", "ge", "jit", "convert_element_type", "concatenate"}
 _BARE_COMPARISON |= {"broadcast_in_dim", "reshape", "slice", "squeeze"}
 _LARGEST_SHARE = {1: 1 / 512, 2: 1 / 16}  # nodes are then at most a tenth of this apart
+_LEVELS = np.concatenate([quantiles.INTERVAL, quantiles.OUTLINE])
+_OF_QUANTILES = (*QUANTILES, *QUANTILE_ERRORS, "outline")
 
 
 class ExactPosterior:
-    offers = ()
+    offers: Sequence[str] = ()
 
     def __init__(self, family: Family, quantities: Quantities) -> None:
         self.family, self.quantities = family, quantities
+        self._named = family.naming.named
         self._own_moments = Mapped(self._mean_and_sd)
+        self._marginals = Mapped(self._marginal_parameters, 64)
         self._draw = compiled(self._draw_values)
 
     @cached_property
@@ -60,10 +66,14 @@ class ExactPosterior:
 
     @cached_property
     def is_whole(self) -> np.ndarray:
+        if self._own_quantile:
+            return np.zeros(len(self.labels), bool)
         return quantiles.are_whole(self._base_values)
 
     @cached_property
     def is_indicator(self) -> np.ndarray:
+        if self._own_quantile:
+            return np.zeros(len(self.labels), bool)
         return np.all(np.abs(self._base_values * (1 - self._base_values)) < 1e-8, axis=0)
 
     @property
@@ -112,22 +122,39 @@ class ExactPosterior:
             counts = ~had_none | bool(self.quantities.functions)
             found["reliable"] = ~is_lacking[:, counts].any(axis=1)
             if summaries - {*MOMENTS, *ERRORS}:
-                rows = [self._quantiles(take(points, index)) for index in range(count)]
-                found |= {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+                found |= self._quantiles(points)
         return found
 
-    def _quantiles(self, point: Values) -> Results:
+    def _quantiles(self, points: Points) -> Results:
+        if self._own_quantile:
+            parameters = (x[:, self._usable, None] for x in self._marginals(points))
+            with np.errstate(divide="ignore", over="ignore"):
+                return _exact_quantiles(self._own_quantile(_LEVELS, *parameters))
+        rows = [self._quantiles_at(take(points, index)) for index in range(row_count(points))]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _quantiles_at(self, point: Values) -> Results:
         is_base = all(np.array_equal(value, self.family.base[n]) for n, value in point.items())
         draws, is_exact = self._at_base if is_base else self._weighted(point)
-        values, names = self._values(draws), (*QUANTILES, *QUANTILE_ERRORS, "outline")
+        values = self._values(draws)
         if not is_exact:
             found = summarise(draws.weights[None], Table(values), with_quantiles=True)
-            return {name: found[name] for name in names}
-        levels = np.concatenate([quantiles.INTERVAL, quantiles.OUTLINE])
-        each = [quantiles.of_nodes(column, draws.weights, levels) for column in values.T]
-        ends, outline = np.split(np.reshape(each, (1, -1, len(levels))), [len(QUANTILES)], axis=2)
-        ends = np.moveaxis(np.where(self.is_whole[:, None], np.round(ends), ends), -1, 0)
-        return dict(zip(names, [*ends, *np.zeros_like(ends), outline], strict=True))
+            return {name: found[name] for name in _OF_QUANTILES}
+        each = [quantiles.of_nodes(column, draws.weights, _LEVELS) for column in values.T]
+        table = np.reshape(each, (1, -1, len(_LEVELS)))
+        ends = table[..., : len(QUANTILES)]
+        ends[:, self.is_whole] = np.round(ends[:, self.is_whole])
+        return _exact_quantiles(table)
+
+    @cached_property
+    def _own_quantile(self) -> Quantile | None:
+        found = None if self.quantities.functions else self.family.inspect(marginals)
+        return found.quantile if found else None
+
+    def _marginal_parameters(self, point: Values) -> tuple[Array, ...]:
+        found = marginals(self.family.at(point))
+        assert found is not None
+        return found.parameters
 
     def _values(self, draws: Draws) -> np.ndarray:
         return self.quantities.table(draws.flat)[1][:, self._usable]
@@ -143,12 +170,12 @@ class ExactPosterior:
     def _weighted(self, point: Values) -> tuple[Draws, bool]:
         """Draws that stand for one member, and whether they are the nodes of a quadrature rule."""
         if nodes := self._integrator and self._integrator.nodes(point):
-            return Draws({"theta": nodes[0][None]}, np.log(nodes[1])[None]), True
+            return Draws(self._named(nodes[0][None]), np.log(nodes[1])[None]), True
         if self.family.inspect(has_sampler):
-            return Draws({"theta": self._draws(point)[None]}), False
+            return Draws(self._named(self._draws(point)[None])), False
         # Neither route serves: quadrature has lost some mass, and there is no sampler.
         theta = np.full((1, 100, *self.family.example().shape), np.nan)
-        return Draws({"theta": theta}), False
+        return Draws(self._named(theta)), False
 
     @cached_property
     def _draws(self) -> Callable[[Values], np.ndarray]:
@@ -159,11 +186,11 @@ class ExactPosterior:
         theta = self.family.example()
 
         def shapes(theta: Array) -> dict[str, tuple[int, ...]]:
-            self.quantities.vector({"theta": theta})
-            return {n: jnp.shape(x) for n, x in self.quantities.each({"theta": theta}).items()}
+            self.quantities.vector(self._named(theta))
+            return {n: jnp.shape(x) for n, x in self.quantities.each(self._named(theta)).items()}
 
         labels = self.quantities.labels(inspect_traced(shapes, theta))
-        self.quantities.check_indices({"theta": theta})
+        self.quantities.check_indices(self._named(theta))
         return labels
 
     @cached_property
@@ -195,26 +222,34 @@ class ExactPosterior:
             lambda values: joint(self.family.build(values)), self.family.layout, self.family.base
         )
         is_drawn = self.family.fisher.method == "monte_carlo"
-        return None if is_drawn or whole.inspect(chart) is None else Integrator(whole)
+        if is_drawn or whole.inspect(chart) is None:
+            return None
+        with float64():
+            places = landmarks(lambda x: self.quantities.vector(self._named(x)), whole.example())
+        return Integrator(whole, places.tolist())
 
     @cached_property
-    def _kernel(self) -> Mapped:
+    def _kernel(self) -> Kernel:
         integrator = self._integrator
         assert integrator is not None
 
         def features(point: Values, theta: Array) -> tuple[Array, Array]:
-            log_density, score = self.family.score(integrator.density, point, theta)
-            return log_density, jnp.concatenate([score, self.quantities.vector({"theta": theta})])
+            log_density, score = integrator.score(point, theta)
+            return log_density, jnp.concatenate([score, self.quantities.vector(self._named(theta))])
 
-        return integrator.kernel(features)
+        return integrator.kernel(features, may_share=not self._operations & _STEPS)
 
     @cached_property
+    def _operations(self) -> set[str]:
+        """Those that the quantities use."""
+        with float64():
+            traced = jax.make_jaxpr(self.quantities.vector)(self._named(self.family.example()))
+        return {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
+
+    @property
     def _may_hide_a_window(self) -> bool:
         """Between two nodes. A bare comparison cannot: its one step shows on both sides."""
-        with float64():
-            traced = jax.make_jaxpr(self.quantities.vector)({"theta": self.family.example()})
-        used = {equation.primitive.name for equation, _ in equations(traced.jaxpr)}
-        return bool(used & _STEPS and used - _BARE_COMPARISON)
+        return bool(self._operations & _STEPS and self._operations - _BARE_COMPARISON)
 
     def _mean_and_sd(self, point: Values) -> tuple[Array, ...]:
         member = self.family.at(point)
@@ -225,7 +260,7 @@ class ExactPosterior:
 
     def _draw_values(self, point: Values) -> tuple[Array, Array]:
         theta = self.family.simulator.draws(point)
-        values = jax.vmap(lambda x: self.quantities.vector({"theta": x}))(theta)
+        values = jax.vmap(lambda x: self.quantities.vector(self._named(x)))(theta)
         return values, self.family.simulator.scores(point, theta)
 
     def _simulate(self, point: Values) -> tuple[np.ndarray, Table, np.ndarray]:
@@ -244,13 +279,17 @@ class ExactPosterior:
         sound = (found.error[:, 1 + size :] < ACCEPTED_ERROR) & (
             found.error[:, :1] < ACCEPTED_ERROR
         )
+        if self._may_hide_a_window and points:
+            # One that no node sees is not known to be empty.
+            sound &= np.diagonal(covariance, axis1=1, axis2=2)[:, size:] > 0
         hide = np.where(sound & np.isfinite(found.log_mass)[:, None], 1.0, np.nan)
         sd = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2)[:, size:])
         return found.mean[:, size:] * hide, sd * hide, covariance[:, size:, :size] * hide[..., None]
 
     def _slope(self, point: Values) -> Slope:
         if self._has_own_moments:
-            return Slope(*self._own_slope(point, np.zeros(self.family.layout.size)))
+            mean, sd, gradient = self._own_slope(point, np.zeros(self.family.layout.size))
+            return Slope(mean, sd, gradient)
         if self._integrator:
             return Slope(*take(self._integrals(take(point, None)), 0))
         weights, table, scores = self._simulate(point)
@@ -278,3 +317,10 @@ class ExactPosterior:
             found = summarise(weights[None], table)
             rows.append([found[name] for name in (*MOMENTS, *ERRORS)])
         return tuple(np.concatenate(each) for each in zip(*rows, strict=True))
+
+
+def _exact_quantiles(table: np.ndarray) -> Results:
+    """From a table shaped (point, quantity, level)."""
+    ends, outline = np.split(table, [len(QUANTILES)], axis=2)
+    ends = np.moveaxis(ends, -1, 0)
+    return dict(zip(_OF_QUANTILES, [*ends, *np.zeros_like(ends), outline], strict=True))
