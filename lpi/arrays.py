@@ -13,7 +13,7 @@ Seed: TypeAlias = PRNGKey | int | None
 # One point of the constants, or one draw of the latents.
 Values: TypeAlias = dict[str, Array]
 # Many points: each array has a leading axis with a row for each.
-Points: TypeAlias = dict[str, np.ndarray]
+Points: TypeAlias = dict[str, Array]
 # Many draws: each array leads with the axis of draws, or with those of chains and draws.
 DrawArrays: TypeAlias = dict[str, np.ndarray]
 # Arrays in any nest of tuples, lists and dicts, which Python's types cannot spell.

@@ -108,7 +108,8 @@ def influence(
         `summary()` for each hyperparameter.
 
     Raises:
-        InputError: if the source cannot be analysed, or a quantity, a site or a change is unknown or unusable.
+        InputError: if the source cannot be analysed, or a quantity, a site or a change is unknown
+            or unusable.
 
     Warns:
         ReliabilityWarning: if the draws give reason to doubt the estimates.
@@ -291,7 +292,9 @@ def case_influence(source: Source) -> cases.CaseInfluence:
     >>> import lpi, numpy as np, numpyro.distributions as dist
     >>> y = np.array([0.1, -0.2, 4.0])
     >>> problem = lpi.Problem(
-    ...     lambda s: dist.Normal(0, s), log_likelihood=lambda x: -((y - x) ** 2) / 2, hyper={"s": 1}
+    ...     lambda s: dist.Normal(0, s),
+    ...     log_likelihood=lambda x: -((y - x) ** 2) / 2,
+    ...     hyper={"s": 1},
     ... )
     >>> lpi.case_influence(problem).pointwise.round(2)
     array([0.22, 0.38, 2.32])

@@ -31,7 +31,7 @@ def rows_of(case, seeds, sizes=SIZES, sources=("model", "draws")):
                 rows.append(fit | {"refused": True})
                 continue
             for title, changed in report.changed_priors.items():
-                # The worst direction differs from fit to fit, so only a grid can check it each time.
+                # The worst direction differs from fit to fit, so only a grid can check it.
                 if case.grid or not title.startswith("worst"):
                     key = repr(changed)
                     if key not in references:

@@ -26,7 +26,7 @@ def positive(low, high, count=600):
 
 @dataclass
 class Case:
-    """`function(prior)` is the model. It draws latents by `prior(name, family, shape, **constants)`."""
+    """`function(prior)` is the model. It samples by `prior(name, family, shape, **constants)`."""
 
     function: Callable
     follow: list[str]

@@ -43,7 +43,7 @@ class Changes:
 
     @cached_property
     def has_moments(self) -> np.ndarray:
-        """Where both a change and the base have a mean and an sd. Elsewhere the median is followed."""
+        """Where both a change and the base have a mean. Elsewhere the median is followed."""
         return np.isfinite(self.estimates["sd"] + self.estimates["sd"][0])
 
     @cached_property
@@ -101,7 +101,7 @@ class Changes:
 
 def valid_changes(evaluator: Evaluator, changes: Sequence[Change]) -> np.ndarray:
     """Whether each one's values of the problem's own constants are valid."""
-    points = as_points(evaluator.base, [change.values for change in changes])
+    points = as_points(dict(evaluator.base), [change.values for change in changes])
     valid = ~np.isnan(evaluator.problem.prior.kl(points))
     # A valid change may have a KL that cannot be found.
     return valid if valid.all() and not evaluator.families else evaluator.valid(points)
@@ -124,7 +124,7 @@ def evaluate_changes(
     """`admitting` gives the evaluator for a change that alters the model itself."""
     problem, posterior, every = evaluator.problem, evaluator.posterior, [BASE, *changes]
     alters = np.array([change.alters_model for change in every])
-    points = as_points(evaluator.base, [change.values for change in every])
+    points = as_points(dict(evaluator.base), [change.values for change in every])
     parts = [_results(evaluator, take(points, ~alters))]
     for change in itertools.compress(every, alters):
         both = _results(admitting(change), {SWITCH: np.array([0.0, 1.0])})

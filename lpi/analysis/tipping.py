@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lpi.arrays import Values
+from lpi.arrays import Array, Values
 from lpi.calibration import kl_to_probability
 from lpi.families.hyperparameters import show
 
@@ -33,7 +33,7 @@ class TippingPoint:
     base_hyper: Values
     trail: np.ndarray = field(repr=False)
     hyper: Values | None = None
-    interval: dict[str, tuple[np.ndarray, np.ndarray]] | None = None
+    interval: dict[str, tuple[Array, Array]] | None = None
     prior_kl: float = np.nan
     prior_kl_mcse: float = np.nan
     mean: float = np.nan

@@ -67,10 +67,11 @@ def as_text(prior: object) -> str:
         recipe, values = describe(core)
     except Unreadable:
         return type(core).__name__
-    style: Any = {"all": "{:.5g}".format}
-    shown = [
-        f"{slot.name}={np.array2string(np.asarray(x), threshold=8, separator=', ', formatter=style)}"
-        for slot, x in zip(recipe.slots, values, strict=True)
-        if slot.constraint is not None
-    ]
+    pairs = zip(recipe.slots, values, strict=True)
+    shown = [f"{slot.name}={show(value)}" for slot, value in pairs if slot.constraint is not None]
     return f"{type(core).__name__}({', '.join(shown)})"
+
+
+def show(value: Array) -> str:
+    style: Any = {"all": "{:.5g}".format}
+    return np.array2string(np.asarray(value), threshold=8, separator=", ", formatter=style)

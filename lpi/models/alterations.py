@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from lpi.arrays import Array, DrawArrays, PyTree, Values
+from lpi.arrays import Array, DrawArrays, PRNGKey, PyTree, Values
 from lpi.distributions.structure import constraint_bounds, is_numpyro
+from lpi.draws import Draws
 from lpi.errors import InputError, listing
 from lpi.models.discovery import Discovery
 from lpi.models.fit import Fit
@@ -69,9 +70,12 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
 
     changed = [n for n in sites if n in old.latents and n in draws.values]
     continuous = [name for name in changed if old.latents[name].dtype.kind == "f"]
-    refitters = [
-        Refitter(fit, old, draws, lambda _, m=m: m, continuous) for m in (old.model, model)
-    ]
+    refit_old = Refitter(fit, old, draws, lambda _: old.model, ())
+    refit_new = Refitter(fit, old, draws, lambda _: model, continuous)
+
+    def refit(point: Values, key: PRNGKey) -> Draws:
+        return (refit_new if point[SWITCH] else refit_old)({}, key)
+
     has_target = sample.target and not (old.has_reparam and moves_quantities)
     return replace(
         sample,
@@ -81,7 +85,7 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
         if changed and can_be_reweighted
         else None,
         target=target if has_target else None,
-        refit=sample.refit and (lambda point, key: refitters[int(point[SWITCH])]({}, key)),
+        refit=refit if sample.refit else None,
         can_be_reweighted=can_be_reweighted,
         is_normalised=all(_is_normalised(p, name) for p in (old, new) for name in sites)
         and not any(name.endswith(f".{WEIGHT}") for name in change.constants),
@@ -114,7 +118,11 @@ def _switched(before: Joint, after: Joint) -> Joint | None:
 
         return chosen
 
-    return Joint(*map(either, before[:3], after[:3]), *before[3:])
+    return before._replace(
+        log_density=either(before.log_density, after.log_density),
+        constrain=either(before.constrain, after.constrain),
+        unconstrain=either(before.unconstrain, after.unconstrain),
+    )
 
 
 def _edges(old: Program, new: Program, names: list[str], example: Values) -> Edges:

@@ -250,7 +250,7 @@ class _Reader:
 
         def look(
             values: Values, latents: Values
-        ) -> tuple[Values, Values, Values, tuple[Array, Array]]:
+        ) -> tuple[Values, Values, Values, tuple[Array | float, ...]]:
             def slopes(pick: Callable[[dist.Distribution], list[Array]]) -> Values:
                 return jax.grad(lambda v: structure.blend(pick(site.distribution(v, latents))))(
                     values

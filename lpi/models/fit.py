@@ -57,8 +57,8 @@ def read_mcmc(mcmc: MCMC) -> Fit:
 def _steps_taken(state: PyTree) -> int:
     """Gibbs and ensemble kernels count them in an inner state."""
     for holder in (state, getattr(state, "hmc_state", None), getattr(state, "inner_state", None)):
-        if hasattr(holder, "i"):
-            return int(np.max(holder.i))
+        if (steps := getattr(holder, "i", None)) is not None:
+            return int(np.max(steps))
     return 0
 
 

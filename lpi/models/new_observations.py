@@ -95,7 +95,8 @@ class SitePredictand:
         return sum(each, jnp.zeros(()))
 
     def parameters(self, draw: Values, which: Array) -> tuple[list[Array], list[Array]]:
-        own, shared = [], []
+        own: list[Array] = []
+        shared: list[Array] = []
         kind = float if self.program.model.x64 else jnp.float32  # half the memory, nothing lost
         for slot, value, per_element in zip(
             self._target.recipe.slots, self._target.slots({}, draw), self._per_element, strict=True

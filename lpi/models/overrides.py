@@ -25,7 +25,9 @@ WEIGHT = "weight"  # of the `handlers.scale` around a site
 def model_under(found: Discovery, point: Values, change: Change = BASE) -> Model:
     """At a point of the problem's own constants, and with whatever else the change alters."""
     program = found.program
-    arguments = {name: value for name, value in point.items() if name in program.arguments}
+    arguments: dict[str, Any] = {
+        name: value for name, value in point.items() if name in program.arguments
+    }
     by_site: dict[str, Values] = {}
     given = program.model.arguments() if change.constants else {}
     for name, value in change.constants.items():

@@ -76,7 +76,7 @@ class Program:
             inputs = [jnp.asarray(given[name]).astype(shape.dtype) for name, shape in wanted]
             return [widen(x) for x in interpreter(jaxpr, self.consts, *inputs)]
 
-        moved = {
+        moved: Values = {
             n: jnp.asarray(values[n]) for n, _ in wanted if n in self.arguments and n in values
         }
         outputs = _with_float64_derivative(run, moved) if moved else run({})
@@ -248,7 +248,7 @@ class Program:
 
 
 def _with_marks_as_inputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
-    """The marks are its first outputs, and its first input is the token that they were made from."""
+    """The marks are its first outputs, and its first input is the token that made them."""
     marks = list(jaxpr.outvars[:count])
     made = set(marks)
     cut = jaxpr.replace(

@@ -56,9 +56,8 @@ def score(
     rows = {name: flat[name] for name in inputs_of(bounded)}
     if not rows:
         return Scores(np.zeros((count, 0)), [], {}, found, [])
-    first, second = jax.grad, jax.jacfwd
-    if 0 < layout.size <= _MOST_FORWARD:
-        first, second = second, first
+    is_forward = 0 < layout.size <= _MOST_FORWARD
+    first, second = (jax.jacfwd, jax.grad) if is_forward else (jax.grad, jax.jacfwd)
     scores, densities, inside = Mapped(lambda draw: one(draw, first), count)(rows)
     for name, holds in inside.items():
         if not holds.all():

@@ -1,7 +1,7 @@
 """The joint prior of a model, assembled from its sites."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from lpi.distributions.repair import repaired
 from lpi.errors import InputError, listing
 from lpi.families.family import Family
 from lpi.families.hierarchy import Averaged, ignores_parents
-from lpi.families.parameterised import PARENTS
+from lpi.families.parameterised import PARENTS, nested
 from lpi.families.prior import Block, Prior
 from lpi.families.sample import has_sampler
 from lpi.models.constants import spread_rows
@@ -58,12 +58,16 @@ def _is_wanted(found: Discovery, site: Site) -> bool:
 
 def _family_of(found: Discovery, sites: Sequence[Site], parents: Values | None = None) -> Family:
     def build(values: Values) -> Distribution | tuple[Distribution, ...]:
-        each = tuple(site.distribution(values, values.get(PARENTS, {})) for site in sites)
+        each = tuple(
+            site.distribution(values, cast(Values, values.get(PARENTS, {}))) for site in sites
+        )
         return each if len(each) > 1 else each[0]
 
     base = {name: value for site in sites for name, value in site.base.items()}
     role = f"prior of {listing([site.name for site in sites])}"
-    return Family(build, found.layout(base), role, base | ({PARENTS: parents} if parents else {}))
+    return Family(
+        build, found.layout(base), role, base | (nested(PARENTS, parents) if parents else {})
+    )
 
 
 def _checked(block: Block) -> Block:
@@ -73,7 +77,7 @@ def _checked(block: Block) -> Block:
 
 
 def _block(found: Discovery, site: Site, flat_draws: DrawArrays) -> Block | _NoInformation:
-    examples = {name: spread_rows(flat_draws[name]) for name in site.parents}
+    examples: Values = {name: spread_rows(flat_draws[name]) for name in site.parents}
     family = _family_of(found, [site], take(examples, 0))
     if not site.parents or not family.layout.size:
         return _checked(family)

@@ -31,8 +31,8 @@ class Binding:
     def fill(self, current: Array, value: Array) -> Array:
         xp = namespace(current, value)
         constant = self.argument.constant
-        if self.argument.is_partial:
-            position = np.maximum(np.cumsum(constant).reshape(constant.shape) - 1, 0)  # type: ignore[union-attr,arg-type]
+        if constant is not None and self.argument.is_partial:
+            position = np.maximum(np.cumsum(constant).reshape(constant.shape) - 1, 0)
             return current + constant * (value - self.member.value)[position]
         shape = jnp.broadcast_shapes(self.aligned_shape, jnp.shape(current))
         return xp.broadcast_to(xp.reshape(value, self.aligned_shape), shape)
@@ -151,7 +151,7 @@ class Site:
         return compiled(lambda values: self.slots(values, {}))
 
     def _filled(self, outputs: dict[int | str, Array], values: Values) -> dict[int | str, Array]:
-        found = {**self._known, **outputs}
+        found = dict([*self._known.items(), *outputs.items()])
         for name, binding in self.bindings.items():
             if name in values:
                 index = binding.argument.index

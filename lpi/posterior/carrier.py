@@ -14,6 +14,7 @@ from lpi.notes import Doubt, Doubted
 from lpi.numerics.summaries import Table
 from lpi.posterior.anchors import Anchor, Reweighter
 from lpi.posterior.interface import CARRIED, REFITTED
+from lpi.problem.change import SWITCH
 from lpi.runtime.batching import take
 from lpi.runtime.threads import in_threads
 from lpi.sampling import bridge
@@ -208,7 +209,8 @@ class Carrier:
         if draws is None or not self._is_sound(draws):
             base = self.fitted.point
             changed = [f"{n}={v}" for n, v in point.items() if np.any(v != base[n])]
-            text = f"Sampling at {listing(changed or ['the base'])} did not converge, so it was not used."
+            where = listing(changed or ["the base"]).replace(f"{SWITCH}=1.0", "a changed model")
+            text = f"Sampling at {where} did not converge, so it was not used."
             self.doubts.append(Doubt(Doubted.FAILED_RUN, text))
             return None
         doubt = Doubt(Doubted.DIVERGENCES, "Some refits had divergences. Raise target_accept_prob.")

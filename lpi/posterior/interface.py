@@ -70,8 +70,13 @@ def slope_of_draws(
 
 
 class Posterior(Protocol):
-    is_exact: bool
-    offers: Sequence[str]  # the results that it can give, beyond those of every posterior
+    @property
+    def is_exact(self) -> bool:
+        """Whether `at_base` gives the nodes of a quadrature rule, and not random draws."""
+
+    @property
+    def offers(self) -> Sequence[str]:
+        """The results that it can give, beyond those of every posterior."""
 
     @property
     def labels(self) -> list[str]:

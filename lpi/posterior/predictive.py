@@ -83,7 +83,7 @@ class Prediction:
             pointwise[which], errors[which] = _jackknife(each.matrices[:, 0], each.noise[:, 0])
             total = Estimate(*(a + b[:, 0].sum(axis=0) for a, b in zip(total, each, strict=True)))
         matrices = total.matrices / self.rows
-        value, error = _jackknife(matrices, total.noise / self.rows**2)
+        value, error = map(float, _jackknife(matrices, total.noise / self.rows**2))
         back = metric.matrix @ metric.basis
         found = of_matrix(back @ matrices[0] @ back.T, "monte_carlo", metric, "predictive")
         if not self.predictand.has_new_constants:
@@ -108,7 +108,8 @@ class Prediction:
         self, weights: np.ndarray, white_scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """λ* and the KL from the first, for each weighting and its whitened scores."""
-        matrices, kl = 0.0, 0.0
+        matrices: Array = np.zeros(())
+        kl: Array = np.zeros(())
         for _, each in self._each(weights, white_scores):
             matrices, kl = matrices + each.matrices.sum(axis=0), kl + each.kl.sum(axis=0)
         ratio = _jackknife(np.nan_to_num(matrices / self.rows), 0.0)[0]

@@ -97,7 +97,7 @@ class Router:
             yield Answer(anchor, rows[part], log_ratios, weights)
 
     def answers(self, points: Points, is_open: np.ndarray, one_by_one: bool) -> Iterator[Answer]:
-        """Weights for the open points, from ever more draws. The caller closes those it is done with."""
+        """Weights for the open points, from ever more draws. The caller closes each point."""
         distances = np.full(len(is_open), np.inf)
 
         def from_anchor(anchor: Anchor, rows: np.ndarray) -> Iterator[Answer]:
@@ -121,14 +121,12 @@ class Router:
                     chosen = self._next_centre(waiting, distances[waiting])
                 is_tried[chosen] = True
                 made = self.carrier.anchors_at([take(points, row) for row in chosen])
-                for row, anchor in zip(chosen, made, strict=True):
+                for row, new in zip(chosen, made, strict=True):
                     bar.update()
-                    if anchor is not None:
+                    if new is not None:
                         alone = one_by_one or is_few
-                        yield from from_anchor(
-                            anchor, row[None] if alone else np.flatnonzero(is_open)
-                        )
-                        self._keep(anchor)
+                        yield from from_anchor(new, row[None] if alone else np.flatnonzero(is_open))
+                        self._keep(new)
 
     def anchor_near(self, point: Values, preferred: Anchor) -> Anchor | None:
         points, is_open = take(point, None), np.ones(1, bool)

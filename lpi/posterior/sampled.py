@@ -58,7 +58,7 @@ class SampledPosterior:
         self.problem, self.sample, self.quantities = problem, sample, quantities
         if sum(sample.flat[name][0].size for name in sample.needed) <= _FEW_NUMBERS:
             names = {*names, *problem.base_of_prior}
-        self.base = {name: np.asarray(problem.base[name]) for name in names}
+        self.base: Values = {name: np.asarray(problem.base[name]) for name in names}
         self.reweighter = Reweighter(problem, sample, self.base)
         self.fitted = Anchor(sample.draws, self.base, REWEIGHTED, lambda: self._fitted_table[2])
         self.carrier = Carrier(self.reweighter, self.fitted, self._table_of, most_runs, key)

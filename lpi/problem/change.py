@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 from numpyro.distributions import Distribution
@@ -9,8 +10,8 @@ from numpyro.distributions import Distribution
 from lpi.arrays import Points, Values
 
 # A distribution, or a function to one from the sites before it.
-NewPrior = Distribution | Callable[[Values], Distribution]
-# In a problem that admits a change to the model itself, this constant is 1 under it and 0 otherwise.
+NewPrior: TypeAlias = Distribution | Callable[[Values], Distribution]
+# In a problem that admits a change to the model itself, this constant is 1 under it, else 0.
 SWITCH = "<altered>"
 
 

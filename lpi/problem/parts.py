@@ -105,8 +105,12 @@ class Parts:
                 next(iter([*change.constants, *change.priors])), self.base, "constant"
             )
         other = object.__new__(type(self))
-        new = {"posterior": self.altered(change), "base": self.base | {SWITCH: np.zeros(())}}
-        Parts.__init__(other, **vars(self) | new | {"_kept": {}})
+        new: dict[str, Any] = {
+            "posterior": self.altered(change),
+            "base": self.base | {SWITCH: np.zeros(())},
+            "_kept": {},
+        }
+        Parts.__init__(other, **vars(self) | new)
         return other
 
     def shared(self, key: Hashable, make: Callable[[], Kept]) -> Kept:

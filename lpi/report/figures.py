@@ -40,8 +40,8 @@ def calibration(result: Any, ax: "Axes | None" = None) -> "Axes":
                 label=f"{title} = {ratio:.3g}",
             )
             if getattr(record, "mcse", 0):
-                ends = (kl_to_probability(end * probability_to_kl(q)) for end in record.interval)
-                ax.fill_between(q, *ends, color=colour, alpha=0.2, lw=0)
+                low, high = kl_to_probability(np.outer(record.interval, probability_to_kl(q)))
+                ax.fill_between(q, low, high, color=colour, alpha=0.2, lw=0)
     ax.plot(q, q, ":", c=GREY, label="as large as the prior change")
     return _finish(ax, "change of prior, as a coin's probability q", "resulting change, c(q)")
 
@@ -127,7 +127,7 @@ def changes(report: Any, ax: "Axes | None" = None, quantity: str | None = None) 
     ax.hlines(range(len(rows)), *ends, color=colours)
     ax.scatter(shown[centre], range(len(rows)), c=colours, zorder=3)
     note: dict[str, Any] = {"c": GREY, "ha": "center", "va": "center", "style": "italic"}
-    for place in np.flatnonzero(np.isnan(shown[centre])):
+    for place in np.flatnonzero(np.isnan(shown[centre])).tolist():
         status = found.status[rows[place], column]
         ax.text(0.5, place, status, transform=ax.get_yaxis_transform(), **note)
     titles = [found.changes[row].title for row in rows]

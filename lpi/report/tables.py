@@ -37,7 +37,7 @@ class Tables:
         self.warnings = [str(doubt) for doubt in findings.doubts]
 
     def summary(self) -> "DataFrame":
-        """A row per label: its value, its own ratio, its share of the worst direction, and errors."""
+        """A row per label: its own ratio, its share of the worst direction, and errors."""
         return _frame(self.findings.by_label, self.labels).rename_axis("label")
 
     @cached_property
@@ -77,7 +77,7 @@ class Tables:
 
     @property
     def changed_priors(self) -> dict[str, dict[str, Array | str]]:
-        """For each named change, the constants that differ from the base, and new priors as text."""
+        """For each named change, the constants that it moves, and any new priors as text."""
         found = self.findings.changes
         pairs = zip(found.changes, found.new_priors, strict=True)
         return {c.title: {**plain(c.values | c.constants), **priors} for c, priors in pairs}

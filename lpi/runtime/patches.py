@@ -78,7 +78,7 @@ def ignoring(category: type[Warning]) -> Iterator[None]:
 
 def unchecked(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Distribution:
     """A distribution with its validation off. NumPyro's own switch acts on every thread."""
-    made = object.__new__(kind)
+    made: Distribution = object.__new__(kind)
     made._validate_args = False
     made.__init__(*args, **kwargs)
     return made
@@ -195,6 +195,8 @@ def _frozen_params(potential: Any) -> dict[str, Any]:
     while isinstance(potential, partial | Messenger):
         if isinstance(potential, handlers.substitute) and potential.data:
             return dict(potential.data)
-        is_handler = isinstance(potential, Messenger)
-        potential = potential.fn if is_handler else next(iter(potential.args), None)
+        if isinstance(potential, partial):
+            potential = next(iter(potential.args), None)
+        else:
+            potential = potential.fn
     return {}

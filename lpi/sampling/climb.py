@@ -13,7 +13,7 @@ _MEMORY = 6
 _MOST_MOVES = 80
 _NEAR_THE_PEAK = 0.01  # the rise in log density that is still expected
 
-# A move, the fall in the gradient over it, and the inverse of their product: 0 where it is unusable.
+# A move, the fall in the gradient over it, and the inverse of their product: 0 where unusable.
 Pair = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -55,7 +55,7 @@ def climb(
         product = _dot(moved, fall)
         is_curved = product > 0
         history.append((moved, fall, np.where(is_curved, 1 / product, 0.0)))
-        unit = np.where(is_curved, product / _dot(fall, metric.velocity(fall)), unit)
+        unit = np.where(is_curved, product / _dot(fall, np.asarray(metric.velocity(fall))), unit)
         unit[at[~is_curved[at]]] *= 4  # the slope has steepened, so a longer move is safe
         for old, new in zip(here, there, strict=True):
             old[at] = new

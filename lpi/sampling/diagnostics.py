@@ -70,6 +70,7 @@ def in_dependent_order(draws: Draws, names: list[str]) -> Draws:
         return draws
     series = np.concatenate([draws.values[n].reshape(*draws.shape, -1)[..., :4] for n in names], -1)
     series = series[..., :16].astype(float)
+    order: np.ndarray | None
     if _is_shuffled_ensemble(series):
         order = np.arange(draws.count).reshape(draws.shape).T.ravel()
     elif (order := _copies_together(series.reshape(draws.count, -1))) is None:

@@ -13,7 +13,7 @@ import numpy as np
 from lpi.arrays import Points, Values
 from lpi.runtime.batching import take
 from lpi.runtime.precision import float64
-from lpi.sampling.metric import fit_bend, fit_metric, no_bend
+from lpi.sampling.metric import Bend, Metric, fit_bend, fit_metric, no_bend
 from lpi.sampling.target import State, Target
 
 Region = Callable[[np.ndarray], np.ndarray]  # which rows lie inside
@@ -62,7 +62,7 @@ class Chains:
         widest = self.metric.whiten(u - u.mean(axis=0)).std(axis=0)
         least = 1 if self.region is None else 0.2  # a region can be narrower than the density
         self.duration = np.pi / 2 * np.clip(np.quantile(widest, 0.99), least, 4)
-        self._placed = jax.device_put((self.metric, self.bend))
+        self._placed: tuple[Metric, Bend] = jax.device_put((self.metric, self.bend))
 
     def move(self) -> float:
         """One move of every chain. Says by how much the step should grow, on the log scale."""

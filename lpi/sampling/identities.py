@@ -65,7 +65,9 @@ def _test(target: Target, state: State, points: Points) -> Misfit:
     if is_certain:
         is_flagged = errors > limit(len(errors))
         change = identities.batches(_moved(target, state, points)) - before
-        is_certain = _in_errors(change[:, is_flagged], len(state.z)).max() > limit(is_flagged.sum())
+        is_certain = _in_errors(change[:, is_flagged], len(state.z)).max() > limit(
+            int(is_flagged.sum())
+        )
     return Misfit(str(identities.sites[worst]), float(errors[worst]), bool(is_certain))
 
 

@@ -32,13 +32,13 @@ class Metric(NamedTuple):
         return self._stretched(momentum * self.scale, 1) * self.scale
 
     def momentum(self, noise: np.ndarray) -> np.ndarray:
-        return self._stretched(noise, -0.5) / self.scale
+        return np.asarray(self._stretched(noise, -0.5)) / self.scale
 
     def whiten(self, offsets: np.ndarray) -> np.ndarray:
         return np.asarray(self._stretched(offsets / self.scale, -0.5))
 
     def colour(self, noise: np.ndarray) -> np.ndarray:
-        return self._stretched(noise, 0.5) * self.scale
+        return np.asarray(self._stretched(noise, 0.5)) * self.scale
 
     @property
     def log_volume(self) -> float:

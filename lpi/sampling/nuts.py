@@ -44,7 +44,7 @@ class Nuts:
         self,
         job: Callable[[Values, PyTree], Job],
         plan: Plan,
-        tick: Callable[[], object] | None = None,
+        tick: Callable[[], Any] | None = None,
     ) -> None:
         self.job, self.plan, self.tick = job, plan, tick
         self._programs: dict[object, tuple[jax.stages.Compiled, int]] = {}
@@ -92,7 +92,7 @@ class Nuts:
 class _TickingNUTS(NUTS):
     """NumPyro's own progress bar cannot run inside a compiled program."""
 
-    tick: Callable[[], object] | None
+    tick: Callable[[], Any] | None
 
     def sample(self, state: PyTree, *arguments: Any) -> PyTree:
         if (tick := self.tick) is not None:

@@ -54,7 +54,9 @@ class Target:
         self._gradient = jax.jit(jax.value_and_grad(joint.log_density))
         self._constrain, self._unconstrain = Mapped(joint.constrain), Mapped(joint.unconstrain)
         with float64():
-            self._straight = jax.device_put((unit_metric(self.size), no_bend(self.size)))
+            self._straight: tuple[Metric, Bend] = jax.device_put(
+                (unit_metric(self.size), no_bend(self.size))
+            )
             jaxpr = self._gradient.trace(np.zeros(self.size), base).jaxpr.jaxpr
             self.is_costly = numbers_handled(jaxpr) > _COSTLY
             # An adaptive solver, say, which can take without end at wild values.
