@@ -22,7 +22,8 @@ class Ranked:
         self.weights, self.columns, self.order = weights, columns, order
         self.count = weights.shape[1]
         # One running sum over all the rows, each of which adds 1, lets one search serve them all.
-        self._running = np.cumsum(weights.take(order, axis=1))
+        self._running = weights.take(order, axis=1, mode="clip").ravel()
+        np.cumsum(self._running, out=self._running)
         self._rows = np.arange(len(weights) * len(columns)).reshape(len(weights), -1, 1)
         self._before = np.append(0.0, self._running[self.count - 1 :: self.count])[self._rows]
 
@@ -44,8 +45,10 @@ class Ranked:
         """Woodruff's (1952) 95% limits: those of the weight below, read back as quantiles."""
         shares = batch_sums(self.weights, axis=1)[..., None]
         variance = np.empty_like(quantiles)
+        # Float32 is ample for an error, and halves the traffic to memory.
+        weights, columns, ends = (x.astype(np.float32) for x in (self.weights, self.columns, quantiles))
         for index, level in enumerate(levels):
-            below = self.weights[:, None] * (self.columns <= quantiles[..., index, None])
+            below = weights[:, None] * (columns <= ends[..., index, None])
             variance[..., index] = sum_variance(batch_sums(below, axis=2) - level * shares)
         # Batches with few draws in a tail can agree by chance. Counting those draws cannot.
         ranks, tail = self.ranks(levels), np.minimum(levels, 1 - levels)

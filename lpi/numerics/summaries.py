@@ -19,7 +19,7 @@ MOMENTS = ("posterior_mean", "posterior_sd")
 ERRORS = ("mean_mcse", "sd_mcse")
 QUANTILES = ("posterior_lower", "posterior_median", "posterior_upper")
 QUANTILE_ERRORS = ("lower_mcse", "median_mcse", "upper_mcse")
-_NUMBERS_AT_ONCE = 2**18
+_NUMBERS_AT_ONCE = 2**19
 _FEW_EVENTS = 10
 
 
@@ -46,7 +46,7 @@ class Table:
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         """These columns as rows. Whole numbers are spread over ±1/2, so that no two tie."""
-        rows = np.ascontiguousarray(self.values.take(columns, axis=1).T)
+        rows = self.values.T[columns]
         if (is_whole := self.is_whole[columns]).any():
             golden = (np.arange(rows.shape[1]) * 0.6180339887) % 1
             rows[is_whole] += 0.998 * (golden - 0.5)
