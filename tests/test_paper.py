@@ -110,7 +110,9 @@ RAW = {
 }
 
 
-@pytest.mark.parametrize("case", RAW)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.slow) if c == "example 3" else c for c in RAW]
+)
 def test_quadrature_from_raw_densities(case):
     prior, log_likelihood, hyper, expected = RAW[case]
     found = lpi.influence(lpi.Problem(prior, log_likelihood=log_likelihood, hyper=hyper)).posterior
@@ -128,6 +130,7 @@ def test_monte_carlo_by_nuts(case):
     assert_within(found.ratio, expected[0], found.mcse)
 
 
+@pytest.mark.slow
 def test_monte_carlo_by_samplers():
     report = lpi.influence(dirichlet_example(method="monte_carlo"))
     assert_within(report.posterior.ratio, 0.83826174, report.posterior.mcse)

@@ -244,6 +244,7 @@ normal_inverse_gamma_points = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(normal_inverse_gamma_points)
 def test_normal_inverse_gamma(normal_inverse_gamma, point):
     normal_inverse_gamma(point)
@@ -264,7 +265,7 @@ def random_normal_model(size, seed):
     return {"loc": loc, "precision": precision}, {"estimate": estimate, "of_data": of_data}
 
 
-@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
 def test_multivariate_normal(size):
     def posterior(loc, precision, estimate, of_data):
         mean = jnp.linalg.solve(precision + of_data, precision @ loc + of_data @ estimate)

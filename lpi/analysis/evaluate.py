@@ -1,4 +1,4 @@
-"""Evaluate a problem under changes. Report rows, sweeps, paths and searches all come through here."""
+"""Evaluate a problem under changes. Report rows, sweeps, paths and searches come through here."""
 
 from collections.abc import Collection
 from typing import Literal

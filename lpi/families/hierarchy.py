@@ -6,7 +6,7 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from lpi.arrays import Array, PRNGKey, Values
+from lpi.arrays import Array, Points, PRNGKey, Values
 from lpi.distributions.repair import log_prob, repaired
 from lpi.families.family import Family
 from lpi.families.fisher import Fisher
@@ -20,7 +20,7 @@ _MOST_DRAWS = 40_000
 _MOST_ENTRIES = 2**26
 
 
-def ignores_parents(family: Family, examples: Values) -> bool:
+def ignores_parents(family: Family, examples: Points) -> bool:
     """Whether the information is the same at each of these parents, as for Normal(mu, 2)."""
     if not family.has_closed_form and family.integrator is None:
         return False
@@ -71,13 +71,13 @@ class Averaged:
         replicates = [(np.arange(self.layout.size), batches)]
         return Fisher(batches.mean(axis=0), "monte_carlo", self.layout.labels, replicates)
 
-    def fisher_at(self, points: Values) -> np.ndarray:
+    def fisher_at(self, points: Points) -> np.ndarray:
         return self._averages(self._information, points)
 
-    def kl(self, points: Values) -> np.ndarray:
+    def kl(self, points: Points) -> np.ndarray:
         return np.where(self.valid(points), self._averages(self._divergence, points), np.nan)
 
-    def valid(self, points: Values) -> np.ndarray:
+    def valid(self, points: Points) -> np.ndarray:
         return self.family.valid(points)
 
     def _averages(self, each: Mapped, points: Values) -> np.ndarray:

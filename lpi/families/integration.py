@@ -108,7 +108,7 @@ class Integrator:
         matrices = np.where(converged(found)[:, None, None], self.count * varying(found), np.nan)
         return matrices, np.isposinf(found.log_mass)
 
-    def kl(self, points: Points, references: Values | None = None) -> np.ndarray:
+    def kl(self, points: Points, references: Points | None = None) -> np.ndarray:
         references = reference_of(points) if references is None else references
         here = self.moments(self._ratios, points | nested(_REFERENCE, references))
         value = np.where(converged(here), here.mean[:, 0] - 1, np.nan)
@@ -162,7 +162,8 @@ class Integrator:
         else:
             _, x, weights = rule(integrand, axes[0], fineness, pieces, poles)
         owner = np.zeros(len(x), int)
-        weights = weights * np.exp(integrand(owner, x).log_mass - self.scores(points).log_mass)
+        log_mass = 0.0 if self.normalised else self.scores(points).log_mass
+        weights = weights * np.exp(integrand(owner, x).log_mass - log_mass)
         kept = weights > 1e-16
         if not abs(weights[kept].sum() - 1) < ACCEPTED_ERROR:
             return None

@@ -1,6 +1,6 @@
 """A function from named values to a distribution, and its derivatives in the hyperparameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TypeVar
 
@@ -23,15 +23,16 @@ _MOST_FORWARD = 32
 _MOST_UNROLLED = 4
 
 LogDensity = Callable[[Values, Array], Array]
+_Entry = TypeVar("_Entry")
 _Answer = TypeVar("_Answer")
 
 
-def nested(key: str, values: Values) -> dict[str, PyTree]:
+def nested(key: str, values: Mapping[str, Array]) -> dict[str, PyTree]:
     """An entry of a point that holds other named values, and is batched along with the rest."""
     return {key: values}
 
 
-def reference_of(points: Values) -> Values:
+def reference_of(points: Mapping[str, _Entry]) -> dict[str, _Entry]:
     """The base against which `points` are compared: same parents, nothing else changed."""
     return {name: value for name, value in points.items() if name == PARENTS}
 

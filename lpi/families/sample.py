@@ -136,7 +136,7 @@ def _check_resolution(theta: np.ndarray, ends: tuple[Array, Array], role: str) -
 def _joint(family: Parameterised, role: str) -> Joint:
     if family.inspect(lambda member: member.support.is_discrete) or family.naming.whole:
         raise InputError(
-            f"The {role} is discrete, so NUTS cannot draw it. Give it sample=, or give the Problem draws=."
+            f"The {role} is discrete, so NUTS cannot draw it. Give it sample=, or give draws=."
         )
     shape = family.inspect(lambda member: biject_to(member.support).inverse_shape(member.shape()))
 

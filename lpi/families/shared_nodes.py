@@ -18,6 +18,7 @@ from lpi.numerics.quadrature.adaptive import ACCEPTED_ERROR
 from lpi.numerics.quadrature.cells import Moments
 from lpi.numerics.quadrature.lattice import Frame, Lattice, Sums
 from lpi.runtime.batching import Mapped, row_count, take
+from lpi.runtime.precision import namespace
 from lpi.runtime.staging import staged
 
 # From a point and unconstrained coordinates to the log density there, and each feature.
@@ -44,7 +45,8 @@ def sums_at(integrand: Integrand, point: Values, rule: Lattice) -> Sums:
 
 def error_of(found: Sums, is_normalised: bool) -> Array:
     """A density known to sum to 1 shows whether any mass was missed."""
-    return found.step_error + found.edge_error + is_normalised * abs(found.log_mass)
+    missed = namespace(found.log_mass).abs(found.log_mass) * is_normalised
+    return found.step_error + found.edge_error + missed
 
 
 class SharedNodes:
@@ -98,7 +100,7 @@ class SharedNodes:
             found = self._sums(pilot, rule)
             with np.errstate(invalid="ignore"):
                 # With a margin, since the pilot stands for points that it does not hold.
-                served = np.sum(error_of(found, self._is_normalised) < ACCEPTED_ERROR / 3)
+                served = int(np.sum(error_of(found, self._is_normalised) < ACCEPTED_ERROR / 3))
             if served == has_mass.sum():
                 return rule
             if served > 1.1 * most:

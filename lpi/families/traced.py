@@ -121,7 +121,7 @@ def _hides_a_spike(
         matters = levels[0] + jnp.log(jnp.diagonal(steps)).sum() > log_mass - 25
         return matters & jnp.any(levels[0] - levels[1:].reshape(2, -1).max(axis=0) > _SPIKE)
 
-    return jax.vmap(stands_out)(lines[np.arange(len(lines)), chosen]).any()
+    return jnp.any(jax.vmap(stands_out)(lines[np.arange(len(lines)), chosen]))
 
 
 def _enumerated(integrator: Integrator, point: Values) -> tuple[Array, Array]:

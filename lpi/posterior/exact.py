@@ -59,7 +59,7 @@ class ExactPosterior:
     def labels(self) -> list[str]:
         return [label for label, kept in zip(self._all_labels, self._usable, strict=True) if kept]
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         """Whether `at_base` gives the nodes of a quadrature rule, and not random draws."""
         return self._at_base[1]
@@ -115,7 +115,7 @@ class ExactPosterior:
             found |= zip((*MOMENTS, *ERRORS), moments, strict=True)
             is_lacking = np.isnan(found["posterior_sd"])
             had_none = np.isnan(self._base.sd[self._usable])
-            # Where an integral fails at some points only, it is not known that the moment is infinite.
+            # An integral that fails at some points only does not show an infinite moment.
             found["no_mean"] = is_lacking & (
                 had_none | (self._has_own_moments or not self._integrator)
             )

@@ -122,7 +122,7 @@ class Quantities:
     ) -> np.ndarray:
         """Sites drop their fixed entries, such as a correlation's diagonal. Functions may not.
 
-        One that reads the draw and `is_certain`, always 0 or always 1, is an event that all agree on.
+        One that reads the draw and `is_certain`, always 0 or always 1, is an agreed event.
         """
         if self.functions is not None:
             if not is_finite.all():

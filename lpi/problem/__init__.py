@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from numpy.typing import ArrayLike
 from numpyro.distributions import Distribution
@@ -15,7 +15,7 @@ from lpi.problem.of_families import parts_of_families
 from lpi.problem.parts import Parts
 from lpi.sampling.sample import Sample
 
-Stated = Distribution | Mapping[str, Distribution]
+Stated: TypeAlias = Distribution | Mapping[str, Distribution]
 
 
 class Problem(Parts):

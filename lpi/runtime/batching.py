@@ -95,14 +95,16 @@ class Mapped:
 
     def _plan(self, rows: Any, shared: Any, spread: bool) -> _Plan:
         first = take(rows, 0)
-        key = (spread, *shapes_of((first, shared)))
+        # An accelerator repays larger chunks, unless the usual one already holds every row.
+        may_grow = jax.default_backend() != "cpu" and row_count(rows) > self._most
+        key = (spread, may_grow, *shapes_of((first, shared)))
         if key not in self._plans:
             with float64():
                 jaxpr = self._row.trace(first, *shared).jaxpr.jaxpr
             size = self._most
             if _footprint(jaxpr) * size > CHUNK_BYTES:
                 size = max(1, min(size, CHUNK_BYTES // self._footprint_per_row(first, shared)))
-            size *= 1 if jax.default_backend() == "cpu" or size < 64 else _ACCELERATOR_FACTOR
+            size *= _ACCELERATOR_FACTOR if may_grow and size >= 64 else 1
             options = {"out_shardings": _sharding(PartitionSpec())} if spread else {}
             devices = jax.device_count() if spread else 1
             threads = 1 if spread else threads_for(jaxpr)  # collectives must keep one order

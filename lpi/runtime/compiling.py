@@ -20,8 +20,8 @@ _WORTH_OPTIMISING = 100_000
 
 def jit(function: Callable[..., Any], optimise: bool = True, **options: Any) -> Any:
     """`jax.jit` for a top-level call."""
-    is_quick = not optimise and jax.default_backend() == "cpu"
-    chosen = _OPTIONS | (_UNOPTIMISED if is_quick else {})
+    chosen = _OPTIONS | ({} if optimise else _UNOPTIMISED)
+    chosen = chosen if jax.default_backend() == "cpu" else {}
     return jax.jit(function, compiler_options=chosen or None, **options)
 
 

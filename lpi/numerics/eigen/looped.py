@@ -15,7 +15,7 @@ _STAGE = 6  # steps between which the finished rows and columns are cut away
 
 
 def whitened(fisher: Array, prior: Array) -> tuple[Array, Array, Array]:
-    """With prior = L D Lᵀ: D^-½ L⁻¹ fisher L⁻ᵀ D^-½, the columns of L less the identity, and D^-½."""
+    """With prior = L D Lᵀ: D^-½ L⁻¹ fisher L⁻ᵀ D^-½, the columns of L - I, and D^-½."""
     size = len(prior)
     index, floor = np.arange(size)[:, None], RANK_TOLERANCE * jnp.diagonal(prior).T
 
@@ -33,17 +33,19 @@ def whitened(fisher: Array, prior: Array) -> tuple[Array, Array, Array]:
 
 
 def unwhitened(vector: Array, columns: Array, scale: Array) -> Array:
-    def substitute(x: Array, j: Array) -> tuple[Array, None]:
+    def substitute(x: jax.Array, j: Array) -> tuple[jax.Array, None]:
         return x.at[j].add(-_dot(columns[j], x)), None
 
-    return jax.lax.scan(substitute, vector * scale, np.arange(len(vector)), reverse=True)[0]
+    return jax.lax.scan(
+        substitute, jnp.multiply(vector, scale), np.arange(len(vector)), reverse=True
+    )[0]
 
 
 def tridiagonalised(matrix: Array) -> tuple[Array, Array, Array]:
     """The diagonal, the entries beside it, and Householder's vectors."""
     size, stages = len(matrix), []
     for start in range(0, size, _STAGE):
-        steps = np.arange(min(_STAGE, size - start))
+        steps: Array = np.arange(min(_STAGE, size - start))
         matrix, (diagonal, off, vectors) = jax.lax.scan(_reflect, matrix, steps)
         stages.append((diagonal, off, jnp.pad(vectors, ((0, 0), (start, 0), (0, 0)))))
         matrix = matrix[_STAGE:, _STAGE:]

@@ -3,21 +3,20 @@
 import jax
 import jax.numpy as jnp
 
-from lpi.arrays import Array
 from lpi.numerics.eigen.batched import top_pair
 
 
 @jax.custom_jvp
-def smooth_top_pair(fisher: Array, prior: Array) -> tuple[Array, Array]:
+def smooth_top_pair(fisher: jax.Array, prior: jax.Array) -> tuple[jax.Array, jax.Array]:
     """λ and δ. Differentiating the solver instead would give NaN wherever lower eigenvalues tie."""
     value, direction = top_pair(fisher[..., None], prior[..., None])
-    return value[0], direction[:, 0]
+    return jnp.asarray(value[0]), jnp.asarray(direction[:, 0])
 
 
 @smooth_top_pair.defjvp
 def _derivative(
-    matrices: tuple[Array, Array], changes: tuple[Array, Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    matrices: tuple[jax.Array, jax.Array], changes: tuple[jax.Array, jax.Array]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
     (fisher, prior), (fisher_change, prior_change) = matrices, changes
     value, direction = smooth_top_pair(fisher, prior)
     push = (fisher_change - value * prior_change) @ direction

@@ -170,6 +170,7 @@ def locate(log_density: Callable[[Array], Array], dimension: int) -> Frame:
         change = jnp.abs(shift).max() + jnp.abs(stretch - np.eye(dimension)).max()
         return Frame(centre + factor @ shift, factor @ stretch), change > 0.2, count + 1
 
+    start: tuple[Frame, Array, int]
     start = Frame(jnp.zeros(dimension), jnp.eye(dimension)), jnp.array(True), 0
     return jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_MOVES), move, start)[0]
 
