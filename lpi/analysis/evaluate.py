@@ -21,7 +21,6 @@ from lpi.runtime.batching import Mapped, row_count, take
 
 Refits = int | Literal["auto"]
 _CACHED_ENTRIES = 2**16  # of the matrices that the looped solver passes over again and again
-_FEW = 1024
 _NEED_INFORMATION = {*LOCAL, "ratio_mcse", "predictive_ratio"}
 
 
@@ -107,7 +106,7 @@ class Evaluator:
         return found | {"valid": valid, "reliable": reliable}
 
     def valid(self, points: Points) -> np.ndarray:
-        if not self.sample and row_count(points) > _FEW:
+        if not self.sample:
             every = [
                 f for f in (*self.problem.prior.blocks, *self.families) if isinstance(f, Family)
             ]

@@ -93,6 +93,7 @@ def _on_a_lattice(integrator: Integrator, point: Values) -> tuple[Array, Array]:
     rule = lattice.Lattice(frame, lattice.FARTHEST_REACH, MOST_ROUNDS[dimension])
     found = sums_at(integrand, point, rule)
     hides = _hides_a_spike(integrand, still, rule, *integrator.lay_out(still), found.log_mass)
+    hides |= lattice.hides_a_mode(lambda place: integrand(still, place)[0], rule)
     return found.covariance, jnp.where(hides, np.inf, error_of(found, integrator.normalised))
 
 

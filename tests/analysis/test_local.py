@@ -132,6 +132,19 @@ def test_a_spike_that_the_nodes_miss_is_not_reliable():
     assert not found.reliable and np.isnan(found.ratio)
 
 
+@pytest.mark.parametrize("shape", [(), pytest.param((2,), marks=pytest.mark.slow)])
+def test_a_distant_mode_is_counted_or_not_reliable(shape):
+    def log_likelihood(x):
+        return jnp.logaddexp(*(-jnp.sum((x - y) ** 2) * 5000 for y in (-3, 3)))
+
+    problem = lpi.Problem(
+        lambda m: dist.Normal(m).expand(shape), log_likelihood=log_likelihood, hyper={"m": 6.0}
+    )
+    found = jax.vmap(lambda m: lpi.local(problem, {"m": m}))(np.linspace(-0.05, 0.05, 5))
+    # With both modes the ratio is at least 8; with one, it would be 1e-4.
+    assert np.all(~found.reliable | (found.ratio > 8))
+
+
 def test_bad_input(closed):
     with pytest.raises(lpi.InputError, match="Did you mean 'rate'"):
         lpi.local(closed, {"rat": 1.0})

@@ -25,6 +25,7 @@ FARTHEST_REACH = 5.5  # 1e14 scales
 _OFFSET = 0.137  # of a step, so that no node stands on a centre of symmetry
 _BEYOND_THE_EDGE = 1e3  # a bound on what lies past the outermost nodes, in units of their share
 _SEARCH_NODES, _SEARCH_REACH, _MOST_MOVES = 33, 4.0, 40
+_MOST_PEAKS = 16
 
 # From unconstrained coordinates to the log density there, and each feature.
 Integrand = Callable[[Array], tuple[Array, Sequence[Array]]]
@@ -97,6 +98,37 @@ def integrate(integrand: Integrand, lattice: Lattice) -> Sums:
     # A log density so large that it swallows the weights would pass for a flat one.
     step_error = found.step_error + 1e-15 * jnp.abs(level)
     return found._replace(log_mass=found.log_mass + level + log_cell, step_error=step_error)
+
+
+def hides_a_mode(log_density: Callable[[Array], Array], lattice: Lattice) -> Array:
+    """Whether a peak that the nodes do not resolve, once climbed, is high enough to matter."""
+    (centre, factor), dimension = lattice.frame, len(lattice.frame.centre)
+    line, step = np.linspace(-1, 1, PERIOD * int(lattice.rounds), retstep=True)
+    nodes = jnp.stack(jnp.meshgrid(*[line] * dimension, indexing="ij"), axis=-1)
+
+    def level(node: Array) -> Array:
+        found = log_density(centre + factor @ _warp(lattice.reach * node)[0])
+        return jnp.where(jnp.isfinite(found), found, -jnp.inf)
+
+    def shifted(table: Array, move: Sequence[int]) -> Array:
+        return table[tuple(slice(1 + by, len(line) - 1 + by) for by in move)]
+
+    levels = jax.lax.map(level, nodes.reshape(-1, dimension), batch_size=len(line))
+    levels, still = levels.reshape(nodes.shape[:-1]), [0] * dimension
+    moves = itertools.product([-1, 0, 1], repeat=dimension)
+    middle, around = shifted(levels, still), jnp.stack([shifted(levels, m) for m in moves])
+    drop = middle - around.min(axis=0)
+    is_peak = (middle >= around.max(axis=0)) & (drop > 1) & (drop < np.inf)
+    heights, peaks = jax.lax.top_k(jnp.where(is_peak, middle, -jnp.inf).ravel(), _MOST_PEAKS)
+    stencil = step * np.array(list(itertools.product([-1, -0.5, 0, 0.5, 1], repeat=dimension)))
+
+    def closer(node: Array, zoom: Array) -> tuple[Array, Array]:
+        found = jax.vmap(level)(node + zoom * stencil)
+        return node + zoom * jnp.asarray(stencil)[found.argmax()], found.max()
+
+    starts = shifted(nodes, still).reshape(-1, dimension)[peaks]
+    tops = jax.vmap(lambda node: jax.lax.scan(closer, node, 0.5 ** jnp.arange(30))[1][-1])(starts)
+    return jnp.any(jnp.isfinite(heights) & (tops > levels.max() - 40))
 
 
 def _warp(t: Array) -> tuple[Array, Array]:
