@@ -93,6 +93,7 @@ def _on_a_lattice(integrator: Integrator, point: Values) -> tuple[Array, Array]:
     rule = lattice.Lattice(frame, lattice.FARTHEST_REACH, MOST_ROUNDS[dimension])
     found = sums_at(integrand, point, rule)
     hides = _hides_a_spike(integrand, still, rule, *integrator.lay_out(still), found.log_mass)
+    hides |= lattice.hides_a_mode(lambda place: integrand(still, place)[0], rule)
     return found.covariance, jnp.where(hides, np.inf, error_of(found, integrator.normalised))
 
 
@@ -121,7 +122,7 @@ def _hides_a_spike(
         matters = levels[0] + jnp.log(jnp.diagonal(steps)).sum() > log_mass - 25
         return matters & jnp.any(levels[0] - levels[1:].reshape(2, -1).max(axis=0) > _SPIKE)
 
-    return jax.vmap(stands_out)(lines[np.arange(len(lines)), chosen]).any()
+    return jnp.any(jax.vmap(stands_out)(lines[np.arange(len(lines)), chosen]))
 
 
 def _enumerated(integrator: Integrator, point: Values) -> tuple[Array, Array]:
