@@ -6,7 +6,7 @@ import numpy as np
 
 from lpi.arrays import Array, Values
 from lpi.calibration import kl_to_probability
-from lpi.families.hyperparameters import show
+from lpi.distributions.written import show
 
 
 @dataclass(frozen=True)

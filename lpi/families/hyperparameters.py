@@ -165,9 +165,3 @@ def as_finite(name: str, value: object) -> np.ndarray:
 def plain(values: Mapping[str, ArrayLike]) -> Values:
     """Copies for the user: NumPy scalars in place of arrays with no axes."""
     return {name: np.array(value, np.float64)[()] for name, value in values.items()}
-
-
-def show(value: ArrayLike) -> str:
-    return np.array2string(
-        np.asarray(value), threshold=8, separator=", ", formatter={"all": "{:.5g}".format}
-    )

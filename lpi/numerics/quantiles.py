@@ -46,7 +46,9 @@ class Ranked:
         shares = batch_sums(self.weights, axis=1)[..., None]
         variance = np.empty_like(quantiles)
         # Float32 is ample for an error, and halves the traffic to memory.
-        weights, columns, ends = (x.astype(np.float32) for x in (self.weights, self.columns, quantiles))
+        weights, columns, ends = (
+            x.astype(np.float32) for x in (self.weights, self.columns, quantiles)
+        )
         for index, level in enumerate(levels):
             below = weights[:, None] * (columns <= ends[..., index, None])
             variance[..., index] = sum_variance(batch_sums(below, axis=2) - level * shares)

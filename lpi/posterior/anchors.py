@@ -47,7 +47,9 @@ class Reweighter:
         def of_block(point: Values, block: DrawArrays) -> Array:
             return each(lambda draw: sample.log_density(point, draw), block)
 
-        self._of_block = problem.shared("log_density", lambda: Mapped(of_block, _POINTS_PER_CHUNK))
+        self._of_block = problem.shared(
+            "log_density", lambda: Mapped(of_block, _POINTS_PER_CHUNK, will_grow=True)
+        )
         edges = sample.edges
         self._edges = edges and problem.shared("edges", lambda: Mapped(edges.at, 64))
         numbers = sum(sample.flat[name][0].size for name in sample.needed)

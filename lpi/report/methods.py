@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from lpi.analysis.findings import Findings
+from lpi.distributions.written import show
 from lpi.errors import listing
-from lpi.families.hyperparameters import show
 from lpi.posterior.interface import CARRIED, REFITTED
 from lpi.report.strict_json import versions
 

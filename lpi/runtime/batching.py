@@ -51,6 +51,7 @@ class Mapped:
 
     A chunk holds at most `most` rows, and fewer where the function's intermediate arrays would
     pass the memory budget. `finish`, if given, is applied to each chunk's stacked results.
+    `will_grow` says that a small first call is likely to be followed by larger ones.
     """
 
     def __init__(
@@ -58,8 +59,10 @@ class Mapped:
         function: Callable[..., Any],
         most: int = 4096,
         finish: Callable[[Any], Any] = lambda results: results,
+        will_grow: bool = False,
     ) -> None:
         self._row, self._most, self._finish = jax.jit(function), most, finish
+        self._will_grow = will_grow
         self._plans: dict[Any, _Plan] = {}
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
@@ -76,7 +79,8 @@ class Mapped:
         """Each chunk's place and results, for callers that reduce as they go."""
         count, spread = row_count(rows), _sweeping.get() and jax.device_count() > 1
         size, tiers, threads, work = self._plan(rows, shared, spread)
-        kernel = tiers.for_work(work * size * -(-count // size), will_grow=_sweeping.get())
+        will_grow = self._will_grow or _sweeping.get()
+        kernel = tiers.for_work(work * size * -(-count // size), will_grow)
         with float64():
             shared = _place(shared, PartitionSpec(), spread)
 

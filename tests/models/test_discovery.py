@@ -19,7 +19,8 @@ from tests.common import IGNORE_DOUBTS, assert_within, gamma_fisher, generator, 
 
 pytestmark = pytest.mark.filterwarnings(IGNORE_DOUBTS)
 rng = generator(0)
-VECTOR, POSITIVE = 0.5 + 0.3 * rng.normal(size=(1, 500, 3)), rng.gamma(4, 0.3, size=(1, 500))
+# Any draws serve for these identities. They are too few for lpi to see that no model made them.
+VECTOR, POSITIVE = 0.5 + 0.3 * rng.normal(size=(1, 60, 3)), rng.gamma(4, 0.3, size=(1, 60))
 
 
 def from_prior(model, **options):

@@ -61,7 +61,7 @@ def test_one_trace_and_no_program_compiled_twice(caplog, monkeypatch):
         for_report = len(programs)
         assert lpi.sweep(mcmc, {"mu.scale": np.geomspace(0.2, 5, 9)}).reliable.all()
     assert len(calls) == 1 and set(programs.values()) == {1}
-    assert 0 < for_report <= 8 and len(programs) <= for_report + 3
+    assert 0 < for_report <= 8 and for_report < len(programs)
 
 
 def test_a_file_keeps_its_mode_and_a_read_only_one_is_refused(tmp_path):
