@@ -200,8 +200,8 @@ def refits():
     grid = {"b.loc": np.linspace(-2, 2, 21), "b.scale": np.geomspace(0.2, 5, 21)}
     keep = ["posterior_mean", "posterior_sd", "mean_mcse", "refitted"]
     sweep = partial(lpi.sweep, mcmc, grid, keep=keep)
-    first, warm, found = first_and_warm(partial(sweep, max_refits=20), 2)
-    alone = sweep().reliable.mean().item()
+    first, warm, found = first_and_warm(sweep, 2)
+    alone = sweep(max_refits=0).reliable.mean().item()
     run = refitter(model)
     run(0, loc=0.0, scale=1.0)
     points = [(loc, scale) for loc in grid["b.loc"].tolist() for scale in grid["b.scale"].tolist()]
@@ -214,7 +214,7 @@ def refits():
     z = (found.posterior_mean.values.reshape(-1, 3) - mean) / np.sqrt(variance)
     print(
         f"21 x 21 grid ({alone:.0%} reliable alone, {found.reliable.mean().item():.0%} after "
-        f"{found.refitted.sum().item()} refits): "
+        f"{found.refitted.sum().item()} runs): "
         f"first {first:.1f} s, warm {warm:.2f} s, 441 refits {theirs:.0f} s, {theirs / warm:.0f}x; "
         f"means differ by {np.nanstd(z):.2f} standard errors (rms), "
         f"{np.nanmax(np.abs(z)):.1f} at most"

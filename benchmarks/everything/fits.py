@@ -103,9 +103,9 @@ def from_draws(_, size, folder):
 
 
 @case
-def max_refits(mcmc, size, **_):
+def changes(mcmc, size, **_):
     """Halving and doubling six constants, and the worst direction both ways, is 14 priors."""
-    return lambda: api().influence(mcmc, max_refits=3).changes, refits_for(size, 14)
+    return lambda: api().influence(mcmc).changes, refits_for(size, 14)
 
 
 @case
