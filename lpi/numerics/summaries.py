@@ -57,8 +57,9 @@ class Table:
         """For each column and side: that of these draws' tails, and the most that they allow."""
 
         def of_block(block: slice) -> tuple[np.ndarray, np.ndarray]:
-            ascending = np.sort(self.values[:, block].T.astype(np.float32, order="C"), axis=1)
-            most = tails.most_growth(ascending)
+            rows = self.values[:, block].T.astype(np.float32, order="C")
+            ascending = np.sort(rows, axis=1)
+            most = tails.most_growth(rows, ascending[:, rows.shape[1] // 2])
             bulk = ascending[:, (tails.LEVELS * ascending.shape[1]).astype(int)]
             return tails.Tails.of(bulk, -np.inf, most).growth.T, most.T
 

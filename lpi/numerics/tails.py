@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from lpi.numerics.mcse import batch_slices
+
 _GAP = 0.8
 _SCORES = 0.6 + _GAP * np.arange(3)
 # The lower tail, then the upper, each from the inside outward.
@@ -54,16 +56,20 @@ class Tails(NamedTuple):
         return power * self.growth > -ndtri(1 / size)
 
 
-def most_growth(ascending: np.ndarray) -> np.ndarray:
-    """For sorted rows: a limit on each side's growth, from Hill's index of the ten last draws.
+def most_growth(rows: np.ndarray, median: np.ndarray) -> np.ndarray:
+    """A limit on each side's growth, from Hill's index of the ten farthest excursions of each row.
 
     A slab beside a spike, or a second mode, makes the bulk look heavy-tailed though the draws then
     stop short. The index is about growth / 3, and under half its true value in one run of thirty.
+    A chain lingers where it goes far out, so each batch of draws gives only its extreme.
     """
-    count = min(_EXTREMES, ascending.shape[1] // 4)
-    median = ascending[:, ascending.shape[1] // 2, None, None]
-    ends = np.stack([ascending[:, : count + 1], ascending[:, : -count - 2 : -1]], axis=1)
-    distances = np.abs(ends - median)
+    starts = [batch.start for batch in batch_slices(rows.shape[1])]
+    lowest, highest = (end.reduceat(rows, starts, axis=1) for end in (np.minimum, np.maximum))
+    count = min(_EXTREMES, len(starts) // 3)
+    ends = np.stack(
+        [np.sort(lowest)[:, : count + 1], np.sort(highest)[:, : -count - 2 : -1]], axis=1
+    )
+    distances = np.abs(ends - median[:, None, None])
     with np.errstate(all="ignore"):
         hill = np.log(distances[..., :-1] / distances[..., -1:]).mean(axis=-1)
     return 6 * np.nan_to_num(hill, nan=0.0, posinf=0.0)
