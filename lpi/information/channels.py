@@ -146,6 +146,8 @@ def inference_problem(
         >>> print(f"{found.weights @ posed.parameters:.2f}")  # the prior's mean
         0.50
     """
+    if not sample_size > 0:
+        raise InputError(f"sample_size is {sample_size}. It must be positive.")
     integrator = integrator_of(lambda _: prior)
     nodes = integrator.nodes({}, poles=True) if integrator and not prior.shape() else None
     if nodes is None:

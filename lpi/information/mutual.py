@@ -89,6 +89,8 @@ def mutual_information(
     """
     if not isinstance(prior, Distribution):
         raise InputError("prior must be a NumPyro distribution or an lpi.Density.")
+    if num_samples < 100:
+        raise InputError(f"num_samples is {num_samples}. Use at least 100.")
     model = model_of(likelihood)
     has_atoms = hasattr(prior, "atoms")
     integrator = None if has_atoms else integrator_of(lambda _: prior)

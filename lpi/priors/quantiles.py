@@ -14,7 +14,7 @@ from scipy.special import ndtri
 
 from lpi.arrays import Array, Values
 from lpi.distributions.structure import bounds, within_bounds
-from lpi.errors import InputError
+from lpi.errors import InputError, unknown_name
 from lpi.numerics.newton import implicit, minimise, squares
 from lpi.numerics.quadrature.fixed_rule import constrain
 from lpi.priors.solving import as_floats, is_traced, solve
@@ -125,6 +125,10 @@ def _misfit_message(
 
 def _free_arguments(family: type[Distribution], fixed: Fixed) -> list[str]:
     named = inspect.signature(family.__init__).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in named.values())
+    for name, _ in fixed:
+        if name not in named and not takes_any:
+            raise unknown_name(name, family.arg_constraints, f"argument of {family.__name__}")
     return [name for name in named if name in family.arg_constraints and name not in dict(fixed)]
 
 

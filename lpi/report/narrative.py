@@ -182,6 +182,11 @@ def _diagnoses(findings: Findings, order: np.ndarray) -> Iterator[str]:
         if untold := [site for site in sites if site not in told]:
             yield sentence.format(listing(untold))
         told |= set(sites)
+    if diagnostics.CONFLICT in diagnoses and findings.sampling and not findings.sampling.can_sample:
+        yield (
+            "A conflict can hide a second mode that the draws never visited, and a changed prior "
+            "can favour it. Pass the model with its data, and lpi will search for one."
+        )
 
 
 def _bounds(findings: Findings) -> Iterator[str]:

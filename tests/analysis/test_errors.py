@@ -63,3 +63,4 @@ def test_conflict_is_told_from_weak_data():
     assert "conflicts with the data on clash" in str(report) and "too little about weak" in str(
         report
     )
+    assert "can hide a second mode" in str(report)

@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import lpi
+from tests.common import generator
 
-rng = np.random.default_rng(0)
+rng = generator(0)
 DRAWS = {"b": rng.normal(1, 0.3, (4, 1000, 3)), "s": rng.gamma(20, 0.05, (4, 1000))}
 
 

@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
 
 import lpi
-from tests.common import assert_within
+from tests.common import assert_within, generator
 
 # A Normal mean with three observations of 1, and a Gamma(3, r) rate with two waits that sum to 4.
 HYPER = {"m": 0.0, "r": 1.0}
 PRIOR_FISHER, POSTERIOR_FISHER = np.diag([1, 3.0]), np.diag([1 / 4, 5 / 25])
-rng = np.random.default_rng(0)
+rng = generator(0)
 DRAWS = {"rate": rng.gamma(5, 1 / 5, (4, 2000)), "mu": rng.normal(0.75, 0.5, (4, 2000))}
 
 

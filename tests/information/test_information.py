@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import lpi
 from lpi.information import capacity, inference_problem, mutual_information, rate_distortion
-from tests.common import assert_within
+from tests.common import assert_within, generator
 
 
 def binomial(n):
@@ -167,7 +167,7 @@ def test_bad_input(call, message):
 
 
 def test_random_tables_converge():
-    rng = np.random.default_rng(0)
+    rng = generator(0)
     for rows, columns in rng.integers(1, 40, (30, 2)):
         channel = rng.dirichlet(np.full(columns, 10 ** rng.uniform(-2, 1)), rows)
         found = capacity(channel)
@@ -190,3 +190,11 @@ def test_inference_problem_with_poles_or_too_few_points():
     assert_allclose(posed.source, stats.betabinom.pmf(posed.statistics, 10, 0.5, 0.5), rtol=1e-3)
     with pytest.raises(lpi.InputError, match="Raise points"):
         inference_problem(dist.Normal(0, 30), lambda t: dist.Normal(t, 1), points=101)
+
+
+def test_sizes_that_mean_nothing_are_refused():
+    prior, likelihood = dist.Normal(), lambda mean: dist.Normal(mean, 1.0)
+    with pytest.raises(lpi.InputError, match="num_samples is 0"):
+        lpi.information.mutual_information(prior, likelihood, num_samples=0)
+    with pytest.raises(lpi.InputError, match="sample_size is -2"):
+        lpi.information.inference_problem(prior, likelihood, sample_size=-2)

@@ -11,10 +11,11 @@ from lpi.numerics.eigen.batched import top_pair, top_pairs
 from lpi.numerics.eigen.dense import spectrum
 from lpi.numerics.special import trigamma
 from lpi.runtime.compiling import compiled
+from tests.common import generator
 
 
 def random_pairs(size, count):
-    roots = np.random.default_rng(size).normal(size=(2, count, size, size + 3))
+    roots = generator(size).normal(size=(2, count, size, size + 3))
     return roots @ roots.mT
 
 

@@ -80,6 +80,12 @@ def test_no_mean_is_given_where_there_is_none():
     assert Table(slab).has_mean.mean() > 0.9
 
 
+def test_a_chain_that_lingers_in_a_tail_does_not_hide_it():
+    held = np.repeat(generator().standard_cauchy((200, 100)), 20, axis=0)
+    assert Table(held).has_mean.mean() < 0.2
+    assert Table(np.repeat(generator().normal(size=(200, 100)), 20, axis=0)).has_mean.all()
+
+
 def test_pareto_k_is_that_of_arviz():
     log_weights = 0.6 * generator().normal(size=(5, 4000)) ** 2 / 2
     assert_allclose(pareto_k(weigh(log_weights).values), array_stats.psislw(-log_weights)[1], 1e-6)

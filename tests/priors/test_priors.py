@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 import lpi
 from lpi import priors
 from lpi.runtime.compiling import compiled
-from tests.common import assert_within, fit
+from tests.common import assert_within, fit, generator, jax_key
 
 GAMMA = stats.gamma(30, scale=0.1)
 MOMENTS = [3.0, special.digamma(30) - np.log(10)]
@@ -100,7 +100,7 @@ def test_improper_jeffreys(likelihood, support, x, gap):
     assert prior.proper is False and "improper" in repr(prior)
     assert -np.diff(log_prob(prior, x))[0] == pytest.approx(gap, abs=1e-6)
     with pytest.raises(lpi.InputError, match="improper"):
-        prior.sample(jax.random.key(0))
+        prior.sample(jax_key(0))
     with pytest.raises(lpi.InputError, match="improper"):
         lpi.information.mutual_information(prior, likelihood)
 
@@ -224,7 +224,7 @@ def test_from_quantiles(family, truth, fixed):
 
 @pytest.mark.parametrize("levels", [(0.05, 0.95), (1e-6, 0.999)])
 def test_elicitation_at_any_shape_and_scale(levels):
-    shapes, scales = np.exp(np.random.default_rng(0).uniform([-2, -9], [7, 9], (200, 2))).T
+    shapes, scales = np.exp(generator(0).uniform([-2, -9], [7, 9], (200, 2))).T
     answers = stats.gamma.ppf(levels, shapes[:, None], scale=scales[:, None])
 
     def shape(pair):
@@ -308,10 +308,10 @@ def test_influence_of_the_stated_answers(case):
 def test_sampling():
     draws = jax.jit(
         lambda key: priors.max_entropy(mean_and_log, MOMENTS, POSITIVE).sample(key, (5000,))
-    )(jax.random.key(0))
+    )(jax_key(0))
     assert stats.kstest(draws, GAMMA.cdf).pvalue > 0.01
     die = priors.max_entropy(*ENTROPY["die"][:3])
-    assert die.sample(jax.random.key(0), (20_000,)).mean() == pytest.approx(4.5, abs=0.05)
+    assert die.sample(jax_key(0), (20_000,)).mean() == pytest.approx(4.5, abs=0.05)
     assert_allclose([die.mean, priors.jeffreys(bernoulli, UNIT).variance], [4.5, 1 / 8], rtol=1e-3)
 
 
@@ -371,3 +371,8 @@ def test_reference():
 def test_bad_input(make, message):
     with pytest.raises(lpi.InputError, match=message):
         make()
+
+
+def test_a_misspelt_fixed_argument_is_named():
+    with pytest.raises(lpi.InputError, match="'dof'.*Did you mean 'df'"):
+        lpi.priors.from_quantiles(dist.StudentT, {0.1: 0.0, 0.9: 1.0}, dof=3.0)
