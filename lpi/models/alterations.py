@@ -48,7 +48,10 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
     needed = [name for name in old.latents if name in {*old.needs(keys), *new.needs(keys)}]
     if sample.refit is None and (lacking := [n for n in needed if n not in draws.values]):
         raise InputError(f"The change {change.title!r} needs draws of {listing(lacking)}.")
-    can_be_reweighted = not moves_quantities and set(needed) <= set(draws.values)
+    moves_supports = any(_has_another_moving_support(old, new, name) for name in sites)
+    can_be_reweighted = not (moves_quantities or moves_supports) and set(needed) <= set(
+        draws.values
+    )
 
     def total(program: Program, draw: Values) -> Array:
         return sum(program.evaluate(keys, draw, interpreter=replay_in_float64), jnp.zeros(()))
@@ -69,9 +72,8 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
         return joint and compiled_target(joint, {SWITCH: np.zeros(())}, draws)
 
     changed = [n for n in sites if n in old.latents and n in draws.values]
-    continuous = [name for name in changed if old.latents[name].dtype.kind == "f"]
-    refit_old = Refitter(fit, old, draws, lambda _: old.model, ())
-    refit_new = Refitter(fit, old, draws, lambda _: model, continuous)
+    refit_old = Refitter(fit, old, draws, lambda _: old.model)
+    refit_new = Refitter(fit, old, draws, lambda _: model)
 
     def refit(point: Values, key: PRNGKey) -> Draws:
         return (refit_new if point[SWITCH] else refit_old)({}, key)
@@ -90,6 +92,14 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
         is_normalised=all(_is_normalised(p, name) for p in (old, new) for name in sites)
         and not any(name.endswith(f".{WEIGHT}") for name in change.constants),
     )
+
+
+def _has_another_moving_support(old: Program, new: Program, name: str) -> bool:
+    """Weights cannot see where an end that follows a latent has made new room."""
+    own = [[(name, part) for part in p.sites[name].support_parts] for p in (old, new)]
+    is_moving = bool(old.needs(own[0]) or new.needs(own[1]))
+    is_alike = old.sites[name].support is new.sites[name].support and own[0] == own[1]
+    return is_moving and not (is_alike and old.fingerprint(own[0]) == new.fingerprint(own[1]))
 
 
 def _is_normalised(program: Program, name: str) -> bool:

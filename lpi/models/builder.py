@@ -18,6 +18,7 @@ from lpi.models.alterations import altered_sample
 from lpi.models.discovery import Discovery, discover
 from lpi.models.draw_checks import check_posterior, check_shapes
 from lpi.models.fit import Fit
+from lpi.models.idle_entries import held_still
 from lpi.models.joint import target_of
 from lpi.models.likelihood import observations, observed_sites
 from lpi.models.missing_latents import deterministic_values, draw_enumerated, undo_reparam
@@ -41,6 +42,7 @@ from lpi.sampling.sample import Edges, Sample
 def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
     values = fit.draws.values | undo_reparam(program, fit.draws.values)
     check_shapes(values, program.latents)
+    values = held_still(program, values)
     continuous = [n for n, x in program.latents.items() if n in values and x.dtype.kind == "f"]
     draws = in_dependent_order(replace(fit.draws, values=values), continuous)
 
@@ -77,8 +79,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
     column = {label: index for index, label in enumerate(scores.labels)}
     kept_scores = scores.values[:, [column[label] for label in prior.layout.labels]]
     is_subsampled = any(site.subsampled for site in program.sites.values())
-    bounded = [bound.site for bound in found.bounds.values()]
-    refit = Refitter(fit, program, draws, partial(model_under, found), bounded)
+    refit = Refitter(fit, program, draws, partial(model_under, found))
     sample = Sample(
         draws=draws,
         scores=kept_scores.reshape(*draws.shape, prior.layout.size),
@@ -90,6 +91,7 @@ def problem_of(fit: Fit, program: Program, selection: Selection) -> Problem:
         target_follows_edges=not program.has_reparam,
         is_normalised=all(site.is_normalised for site in varying),
         doubts=doubts,
+        auxiliary=program.as_sampled.latents.keys() - program.latents.keys(),
     )
 
     def predictand(

@@ -1,6 +1,5 @@
 """A model's whole posterior density, in unconstrained coordinates and at any of its constants."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from numpyro.distributions.transforms import Transform
 from lpi.arrays import Array, Values
 from lpi.draws import Draws
 from lpi.models.discovery import Discovery
+from lpi.models.idle_entries import idle_entries
 from lpi.models.program import Key, Program
 from lpi.models.sites import Site, log_prior
 from lpi.runtime.precision import inspect_traced, widen
@@ -60,7 +60,7 @@ def joint_of(
         density = _Density(program, sampled, draws, log_ratio, rebuilt, bounded)
     except NotImplementedError:  # no bijection to some support
         return None
-    return density.joint if density.shapes else None
+    return density.joint if density.joint.owners else None
 
 
 class _Density:
@@ -88,10 +88,15 @@ class _Density:
         self.shapes: dict[str, tuple[int, ...]] = inspect_traced(
             self._free_shapes, {name: draws.flat[name][0] for name in program.latents}
         )
+        # Which of each site's unconstrained entries are coordinates. The others stay at 0.
+        self.moving = {name: np.ones(shape, bool) for name, shape in self.shapes.items()}
+        for name, is_idle in idle_entries(program).items():
+            if name in self.moving and is_idle.shape == self.shapes[name]:
+                self.moving[name] = ~is_idle
 
     @property
     def joint(self) -> Joint:
-        owners = [name for name, shape in self.shapes.items() for _ in range(math.prod(shape))]
+        owners = [name for name, moves in self.moving.items() for _ in range(moves.sum())]
         functions = self._log_density, self._constrain, self._unconstrain
         return Joint(*functions, self.continuous, owners, self.discrete)
 
@@ -108,11 +113,17 @@ class _Density:
 
     def _latents(self, z: Array, point: Values) -> tuple[Values, Array]:
         latents, log_jacobian = {name: point[name] for name in self.discrete}, jnp.zeros(())
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
-        for (name, shape), piece in zip(self.shapes.items(), jnp.split(z, ends[:-1]), strict=True):
-            transform, free = self._transform(name, point, latents), piece.reshape(shape)
+        ends = np.cumsum([moves.sum() for moves in self.moving.values()])
+        for (name, moves), piece in zip(self.moving.items(), jnp.split(z, ends[:-1]), strict=True):
+            transform = self._transform(name, point, latents)
+            if moves.all():
+                free = piece.reshape(moves.shape)
+            else:
+                free = jnp.zeros(moves.shape).at[moves].set(piece)
             latents[name] = transform(free)
-            log_jacobian += jnp.sum(transform.log_abs_det_jacobian(free, latents[name]))
+            terms = transform.log_abs_det_jacobian(free, latents[name])
+            counts = moves.any(axis=tuple(range(jnp.ndim(terms), moves.ndim)))
+            log_jacobian += jnp.sum(terms if moves.all() else jnp.where(counts, terms, 0.0))
         return latents, log_jacobian
 
     def _values(self, names: Collection[str], latents: Values) -> Values:
@@ -138,4 +149,5 @@ class _Density:
     def _unconstrain(self, draw: Values, point: Values) -> Array:
         draw = {name: widen(value) for name, value in draw.items()}
         free = [self._transform(name, point, draw).inv(draw[name]) for name in self.continuous]
-        return jnp.concatenate([jnp.ravel(piece) for piece in free])
+        pairs = zip(free, self.moving.values(), strict=True)
+        return jnp.concatenate([jnp.ravel(x) if moves.all() else x[moves] for x, moves in pairs])

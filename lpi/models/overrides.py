@@ -12,10 +12,12 @@ from numpyro.primitives import Messenger
 
 from lpi.arrays import Array, Values
 from lpi.distributions.recipe import Recipe, describe
-from lpi.distributions.structure import parts, peel
-from lpi.errors import InputError, unknown_name
+from lpi.distributions.structure import element_constraint, parts, peel
+from lpi.errors import InputError, listing, unknown_name
 from lpi.models.discovery import Discovery
+from lpi.models.idle_entries import OBSERVED, UNOBSERVED
 from lpi.models.model import Model
+from lpi.models.program import Program
 from lpi.problem.change import BASE, Change, NewPrior
 from lpi.runtime import patches
 
@@ -33,12 +35,15 @@ def model_under(found: Discovery, point: Values, change: Change = BASE) -> Model
     for name, value in change.constants.items():
         owner, _, entry = name.rpartition(".")
         if name in given:
-            arguments[name] = value
+            arguments[name] = _of_the_same_kind(given[name], value)
         elif isinstance(given.get(owner), Mapping) and entry in given[owner]:
-            arguments[owner] = {**arguments.get(owner, given[owner]), entry: value}
+            new = _of_the_same_kind(given[owner][entry], value)
+            arguments[owner] = {**arguments.get(owner, given[owner]), entry: new}
         elif sites := [site for site in program.sites if name.startswith(f"{site}.")]:
             site = max(sites, key=len)
-            by_site.setdefault(site, {})[name.removeprefix(f"{site}.")] = value
+            constant = name.removeprefix(f"{site}.")
+            for holder in _holders(program, site, constant):
+                by_site.setdefault(holder, {})[constant] = value
         else:
             numbers = [key for key, value in given.items() if np.isscalar(value)]
             raise unknown_name(name, [*found.perturbed, *found.omissions, *numbers], "constant")
@@ -52,6 +57,29 @@ def model_under(found: Discovery, point: Values, change: Change = BASE) -> Model
             return model()
 
     return Model(function, x64=model.x64)
+
+
+def _of_the_same_kind(old: object, new: np.ndarray) -> object:
+    """A whole number stays one, since it may be an index or a size."""
+    is_numeric = isinstance(old, int | np.generic | np.ndarray | jax.Array)
+    kind = np.asarray(old).dtype if is_numeric else new.dtype
+    if kind.kind not in "biu" or np.any(new != new.astype(kind)):
+        return new
+    return new.astype(kind).item() if isinstance(old, int) and not new.ndim else new.astype(kind)
+
+
+def _holders(program: Program, site: str, constant: str) -> list[str]:
+    """The sample sites that a change to this one means. `obs_mask` splits a site in two."""
+    if program.sites[site].kind != "deterministic":
+        return [site]
+    halves = [site + OBSERVED, site + UNOBSERVED]
+    if not all(half in program.sites for half in halves):
+        sources = listing(program.needs([(site, "value")]))
+        raise InputError(
+            f"{site} is deterministic, so it has no {constant} to change. Change the sites that "
+            f"it is computed from ({sources}), or make the constant an argument of the model."
+        )
+    return halves[:1] if constant == WEIGHT else halves
 
 
 class _Override(Messenger):
@@ -142,7 +170,15 @@ class _Override(Messenger):
             )
         if new.is_discrete != old.is_discrete:
             raise InputError(f"The new prior of {name} must be discrete just if the old one is.")
-        new = _validated(new, name).expand(batch).to_event(old.event_dim - new.event_dim)
+        support = element_constraint(old.support)
+        if support.event_dim and type(support) is not type(element_constraint(new.support)):
+            raise InputError(
+                f"The entries of {name} are constrained together ({support}), "
+                "and its new prior would drop that. Give a prior with the same constraint."
+            )
+        # Made before lpi was called, it may not be zero beyond its bounds.
+        recipe, values = describe(_validated(new, name))
+        new = recipe.build(values).expand(batch).to_event(old.event_dim - new.event_dim)
         mask = peel(old).mask
         return (
             new

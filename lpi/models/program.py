@@ -153,7 +153,12 @@ class Program:
         found: list[object] = [_bits(self.constants[key]) for key in keys if key in self.constants]
         for equation, _ in equations(jaxpr):
             numbers = (x.val if isinstance(x, Literal) else held.get(x) for x in equation.invars)
-            found += [equation.primitive.name, *map(_bits, numbers)]
+            settings = [value for value in equation.params.values() if _is_plain(value)]
+            found += [equation.primitive.name, *map(_bits, numbers), settings]
+        made = [*jaxpr.invars, *(x for equation in jaxpr.eqns for x in equation.outvars)]
+        place = {id(variable): index for index, variable in enumerate(made)}
+        found += [place.get(id(x)) for equation in jaxpr.eqns for x in equation.invars]
+        found += [place.get(id(x)) for x in jaxpr.outvars]
         return [*found, [name for name in self.needs(keys) if name in self.latents]]
 
     def _wanted(self, keys: Sequence[Key]) -> list[tuple[str, jax.ShapeDtypeStruct]]:
@@ -264,6 +269,13 @@ def _with_marks_as_inputs(jaxpr: Jaxpr, count: int) -> Jaxpr:
 def _bits(value: Array | None) -> bytes:
     is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
     return b"" if is_key or value is None else np.asarray(value).tobytes()
+
+
+def _is_plain(setting: object) -> bool:
+    """Such as an axis or a slice's ends. A function or a nested program is new at each trace."""
+    if isinstance(setting, tuple):
+        return all(map(_is_plain, setting))
+    return isinstance(setting, int)
 
 
 def _is_subsampled(plate: patches.Message) -> bool:

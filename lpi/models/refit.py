@@ -1,11 +1,12 @@
 """Run the unedited model again under other hyperparameters, compiled once."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property
 
 from lpi.arrays import PRNGKey, Values
 from lpi.draws import Draws
 from lpi.models.fit import Fit
+from lpi.models.idle_entries import held_still
 from lpi.models.missing_latents import deterministic_values, draw_enumerated
 from lpi.models.model import Model
 from lpi.models.program import Program
@@ -18,8 +19,8 @@ _CHAINS, _WARMUP, _LENGTH = 4, 400, 1024
 class Refitter:
     """NUTS with the fit's settings, and Gibbs steps for discrete latents that the fit sampled.
 
-    `model_at` gives the model at a point. The `unsettled` sites cannot start at their old values,
-    which a moved bound may leave outside the support.
+    `model_at` gives the model at a point. The chains start at the fit's draws, so that a mixture
+    keeps its labels.
     """
 
     def __init__(
@@ -28,10 +29,9 @@ class Refitter:
         program: Program,
         draws: Draws,
         model_at: Callable[[Values], Model],
-        unsettled: Collection[str],
     ) -> None:
         self.fit, self.program, self.draws = fit, program, draws
-        self.model_at, self.unsettled = model_at, unsettled
+        self.model_at = model_at
 
     @cached_property
     def _nuts(self) -> Nuts:
@@ -45,10 +45,10 @@ class Refitter:
         starts = {
             name: self.draws.flat[name][stride - 1 :: stride][:_CHAINS].astype(latent.dtype)
             for name, latent in latents.items()
-            if name in self.fit.draws.values and name not in self.unsettled
+            if name in self.fit.draws.values
         }
         found = self._nuts(point, key, starts)
-        values = dict(found.values)
+        values = held_still(program, found.values)
         if lacking := [n for n in program.latents if n in self.draws.values and n not in values]:
             values |= draw_enumerated(self.model_at(point), latents, values, lacking)
         values |= deterministic_values(program, values, set(self.draws.values) - set(values))

@@ -80,6 +80,10 @@ def read_site(site: Message) -> tuple[TracedSite, dict[Part, Array]]:
             support_from = _always(site["fn"].support)
         traced = replace(traced, support_parts=tuple(ends), support_from=support_from)
         parts.update(ends.items())
+    else:
+        ends = _take_apart(own.support)[0]
+        traced = replace(traced, support_parts=tuple(ends))
+        parts.update(ends.items())
     try:
         recipe, values = describe(own, closures=kind == "latent")
         # NumPyro's own classes are known to rebuild, unless `scan` or `cond` has restacked them.

@@ -149,7 +149,7 @@ class SampledPosterior:
     @cached_property
     def _fitted_table(self) -> tuple[list[str], np.ndarray, Table]:
         """The labels, which of all the columns they are, and those columns."""
-        labels, values = self.quantities.table(self.sample.flat)
+        labels, values = self.quantities.table(self.sample.followed)
         lowest, highest = values.min(axis=0), values.max(axis=0)
         is_finite = np.isfinite(lowest) & np.isfinite(highest)
         # Float32 leaves a constant such as a correlation's diagonal with rounding noise.
@@ -161,7 +161,7 @@ class SampledPosterior:
         return labels, kept, Table(values if kept.all() else values[:, kept])
 
     def _table_of(self, draws: Draws) -> Table:
-        values, kept = self.quantities.like(draws.flat, self.sample.flat), self._fitted_table[1]
+        values, kept = self.quantities.like(draws.flat, self.sample.followed), self._fitted_table[1]
         # Draws that were made mode by mode do not show the shape of the tails.
         return Table(values if kept.all() else values[:, kept], draws.log_weights is None)
 

@@ -1,14 +1,16 @@
 """Run NumPyro's NUTS as one compiled program, with a chain on each core."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_value
+from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_uniform
 
 from lpi.arrays import Array, PRNGKey, PyTree, Values
+from lpi.distributions.structure import element_constraint
 from lpi.draws import Draws
 from lpi.runtime import patches
 from lpi.runtime.batching import take, threads_for
@@ -74,7 +76,7 @@ class Nuts:
         if job.model is None:
             kernel = _TickingNUTS(potential_fn=job.potential, **plan.settings)
         else:
-            strategy = init_to_value(values=job.start)
+            strategy = partial(_start_near, values=job.start)
             kernel = _TickingNUTS(job.model, init_strategy=strategy, **plan.settings)
         kernel.tick = self.tick
         sampler, diverging = kernel, "diverging"
@@ -87,6 +89,23 @@ class Nuts:
             extra_fields=(diverging,),
         )
         return job.finish(mcmc.get_samples()), jnp.sum(mcmc.get_extra_fields()[diverging])
+
+
+def _start_near(site: patches.Message, values: Values) -> Array | None:
+    """At the given values, but for those that a changed prior leaves outside its support."""
+    if site["type"] != "sample" or site["name"] not in values:
+        return init_to_uniform(site)
+    value, support = values[site["name"]], site["fn"].support
+    if support.is_discrete:
+        lowest = getattr(element_constraint(support), "lower_bound", 0)
+        if isinstance(lowest, jax.core.Tracer) or np.any(lowest != 0):
+            raise NotImplementedError(
+                f"NumPyro's Gibbs steps count from 0, and {site['name']} may not. Sample it from 0 "
+                "and add the offset"
+            )
+        return value
+    is_inside = jnp.expand_dims(support(value), tuple(range(-support.event_dim, 0)))
+    return jnp.where(is_inside, value, init_to_uniform(site))
 
 
 class _TickingNUTS(NUTS):

@@ -1,6 +1,6 @@
 """A distribution that is known by its draws, with what is needed to follow it through a change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class Sample:
     can_be_reweighted: bool = True
     is_normalised: bool = False  # whether the mean of a density ratio is a ratio of evidences
     doubts: Sequence[Doubt] = ()
+    # A `reparam` handler's own latents. They mean something else under each prior.
+    auxiliary: Collection[str] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -43,3 +45,8 @@ class Sample:
     @property
     def flat(self) -> DrawArrays:
         return self.draws.flat
+
+    @property
+    def followed(self) -> DrawArrays:
+        """What a quantity may read."""
+        return {name: value for name, value in self.flat.items() if name not in self.auxiliary}
