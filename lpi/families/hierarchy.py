@@ -80,7 +80,7 @@ class Averaged:
     def valid(self, points: Points) -> np.ndarray:
         return self.family.valid(points)
 
-    def _averages(self, each: Mapped, points: Values) -> np.ndarray:
+    def _averages(self, each: Mapped, points: Points) -> np.ndarray:
         averages = []
         for index in range(row_count(points)):
             values = each(self._keys, take(points, index))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lpi.arrays import Array
+from lpi.arrays import Array, PyTree
 from lpi.numerics.eigen.dense import RANK_TOLERANCE
 
 _TINY = 1e-300
@@ -19,7 +19,7 @@ def whitened(fisher: Array, prior: Array) -> tuple[Array, Array, Array]:
     size = len(prior)
     index, floor = np.arange(size)[:, None], RANK_TOLERANCE * jnp.diagonal(prior).T
 
-    def eliminate(pair: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], tuple]:
+    def eliminate(pair: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], PyTree]:
         fisher, prior = pair
         pivot = jnp.where(prior[j, j] <= floor[j], np.inf, prior[j, j])
         column = jnp.where(index > j, prior[j] / pivot, 0.0)
@@ -60,7 +60,7 @@ def reflected(vector: Array, reflections: Array) -> Array:
     ]
 
 
-def _reflect(matrix: Array, j: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+def _reflect(matrix: Array, j: Array) -> tuple[Array, PyTree]:
     index = np.arange(len(matrix))[:, None]
     column = jnp.where(index > j, matrix[j], 0.0)
     norm, first = jnp.sqrt(_dot(column, column)), column[jnp.minimum(j + 1, len(matrix) - 1)]

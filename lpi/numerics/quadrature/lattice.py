@@ -193,16 +193,15 @@ def locate(log_density: Callable[[Array], Array], dimension: int) -> Frame:
     offsets = np.sinh(np.sinh(t))
     log_weights = np.log(np.cosh(np.sinh(t)) * np.cosh(t)).sum(axis=1)
 
-    def move(state: tuple[Frame, Array, int]) -> tuple[Frame, Array, int]:
+    def move(state: tuple[Frame, jax.Array, int]) -> tuple[Frame, jax.Array, int]:
         (centre, factor), _, count = state
         places = centre + jnp.sum(offsets[:, None] * factor, axis=-1)
         log_mass = jax.vmap(log_density)(places) + log_weights
         weights = jax.nn.softmax(jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf))
         shift, stretch = _fitted(offsets, weights)
         change = jnp.abs(shift).max() + jnp.abs(stretch - np.eye(dimension)).max()
-        return Frame(centre + factor @ shift, factor @ stretch), change > 0.2, count + 1
+        return Frame(centre + factor @ shift, factor @ stretch), jnp.greater(change, 0.2), count + 1
 
-    start: tuple[Frame, Array, int]
     start = Frame(jnp.zeros(dimension), jnp.eye(dimension)), jnp.array(True), 0
     return jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_MOVES), move, start)[0]
 
