@@ -119,7 +119,7 @@ def influence(
     >>> problem = lpi.from_draws(draws, {"effect": dist.Normal(0, 1)})
     >>> report = lpi.influence(problem, {"works": lambda draw: draw["effect"] > 0})
     >>> print(report.changes.loc[("effect.loc 0 → -1", "works"), "mean"].round(2))
-    0.95
+    0.96
     """
     problem = as_problem(source)
     target = predictive, predictive_args, predictive_kwargs

@@ -170,7 +170,7 @@ def _most_runs(max_refits: Refits) -> int | None:
     return int(max_refits)
 
 
-def _replace_rows(points: Points, rows: np.ndarray, base: Points) -> Points:
+def _replace_rows(points: Points, rows: np.ndarray, base: Values) -> Points:
     return {
         n: np.where(rows.reshape(-1, *[1] * (v.ndim - 1)), base[n], v) for n, v in points.items()
     }

@@ -28,7 +28,8 @@ def sample_of(source: object, family: Family, is_posterior: bool) -> Sample:
     continuous = [name for name, value in example.items() if value.dtype.kind == "f"]
     draws = in_dependent_order(fit.draws, continuous)
     sample = of_given_draws(family, draws, is_posterior and len(continuous) == len(example))
-    if sample.target is None:
+    target = sample.target() if sample.target else None
+    if target is None:
         return sample
-    doubts = check_posterior(fit, sample.target(), draws, sample.doubts)
+    doubts = check_posterior(fit, target, draws, sample.doubts)
     return replace(sample, doubts=[*sample.doubts, *doubts])

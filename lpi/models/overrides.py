@@ -59,7 +59,7 @@ def model_under(found: Discovery, point: Values, change: Change = BASE) -> Model
     return Model(function, x64=model.x64)
 
 
-def _of_the_same_kind(old: object, new: np.ndarray) -> object:
+def _of_the_same_kind(old: object, new: Array) -> object:
     """A whole number stays one, since it may be an index or a size."""
     is_numeric = isinstance(old, int | np.generic | np.ndarray | jax.Array)
     kind = np.asarray(old).dtype if is_numeric else new.dtype

@@ -25,6 +25,7 @@ def precision(x64: bool, validate: bool = False) -> Iterator[None]:
     # lpi expects and handles NaN and infinity, as at a point that is not valid.
     with (
         jax.enable_x64(x64),
+        jax.default_matmul_precision("highest"),  # a GPU would round float32 products to TF32
         jax.debug_nans(False),
         jax.debug_infs(False),
         patches.inside(construct=None if validate else patches.unchecked),

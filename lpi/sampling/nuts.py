@@ -10,7 +10,6 @@ import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_uniform
 
 from lpi.arrays import Array, PRNGKey, PyTree, Values
-from lpi.distributions.structure import element_constraint
 from lpi.draws import Draws
 from lpi.runtime import patches
 from lpi.runtime.batching import take, threads_for
@@ -97,7 +96,7 @@ def _start_near(site: patches.Message, values: Values) -> Array | None:
         return init_to_uniform(site)
     value, support = values[site["name"]], site["fn"].support
     if support.is_discrete:
-        lowest = getattr(element_constraint(support), "lower_bound", 0)
+        lowest = getattr(getattr(support, "base_constraint", support), "lower_bound", 0)
         if isinstance(lowest, jax.core.Tracer) or np.any(lowest != 0):
             raise NotImplementedError(
                 f"NumPyro's Gibbs steps count from 0, and {site['name']} may not. Sample it from 0 "
