@@ -1,6 +1,6 @@
 """Evaluate a problem under changes. Report rows, sweeps, paths and searches come through here."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 import jax.numpy as jnp
@@ -170,7 +170,7 @@ def _most_runs(max_refits: Refits) -> int | None:
     return int(max_refits)
 
 
-def _replace_rows(points: Points, rows: np.ndarray, base: Values) -> Points:
+def _replace_rows(points: Points, rows: np.ndarray, base: Mapping[str, Array]) -> Points:
     return {
         n: np.where(rows.reshape(-1, *[1] * (v.ndim - 1)), base[n], v) for n, v in points.items()
     }
