@@ -49,7 +49,7 @@ def test_predictions(problem):
     density, *moved = np.cumsum(terms[:, ::-1], axis=1)[:, ::-1]
     shares = density * np.append(2, np.diff(THETA))
     exact = np.cov(moved / density, aweights=shares, bias=True)
-    found = lpi.influence(problem, predictive="y").predictive
+    found = lpi.influence(problem, predictive="y", max_refits=0).predictive
     assert_within(found.ratio, eigenvalues(exact, PRIOR_FISHER)[0], found.mcse)
 
 

@@ -187,6 +187,6 @@ def model_of(nodes, values):
                 build = _affine if form == "affine" else KINDS[node.kind].numpyro
                 latents[node.name] = _site(node.name, build, given, node)
         total = sum(jnp.sum(jnp.arctan(value)) for value in latents.values())
-        sample("y", dist.Normal(total, 1), obs=0.0)
+        sample("y", dist.Normal(total, 1e6), obs=0.0)  # so weak that the prior is the posterior
 
     return model

@@ -297,11 +297,12 @@ def test_influence_of_the_stated_answers(case):
     def model():
         sample("y", dist.Exponential(sample("x", prior(*answers))), obs=np.full(5, 5.0))
 
-    report = lpi.influence(fit(model, draws=4000))
+    fitted = lpi.from_numpyro(fit(model, draws=4000))
+    report = lpi.influence(fitted, max_refits=0)
     assert name in report.hyper and len(report.labels) == 2 and not report.skipped
     assert_within(report.posterior.ratio, 23.43181843, report.posterior.mcse)
     if case == "quantiles":
-        swept = lpi.sweep(report.problem, {f"{name}[0]": [LOW, 2 * HIGH]}, keep="posterior_ratio")
+        swept = lpi.sweep(fitted, {f"{name}[0]": [LOW, 2 * HIGH]}, keep="posterior_ratio")
         assert_allclose(swept.posterior_ratio, [report.posterior.ratio, np.nan], rtol=1e-3)
 
 
