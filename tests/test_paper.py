@@ -120,6 +120,7 @@ def test_quadrature_from_raw_densities(case):
     assert_allclose(found.eigenvalues, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["example 1", "cauchy"])
 @pytest.mark.filterwarnings("ignore::lpi.ReliabilityWarning")
 def test_monte_carlo_by_nuts(case):

@@ -245,6 +245,7 @@ normal_inverse_gamma_points = st.fixed_dictionaries(
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @given(normal_inverse_gamma_points)
 def test_normal_inverse_gamma(normal_inverse_gamma, point):
     normal_inverse_gamma(point)

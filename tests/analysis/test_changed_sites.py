@@ -120,6 +120,7 @@ def test_an_ordering_is_not_dropped():
         lpi.influence(problem, changes={"proper": {"cuts": dist.Normal()}})
 
 
+@pytest.mark.slow
 def test_another_entry_of_a_parent_and_a_whole_number():
     def model(skipped=1):
         scales = sample("scales", dist.LogNormal(jnp.array([-2.0, 2.0]), 0.01).to_event(1))

@@ -122,6 +122,7 @@ def test_a_posterior_without_a_mean_is_given_none():
         assert report.changes.loc[("base", "theta"), "upper"] == pytest.approx(12.7, rel=0.25)
 
 
+@pytest.mark.slow
 def test_quantities_in_many_dimensions_and_plain_python():
     alpha = np.arange(1.0, 6)
     problem = lpi.Problem(

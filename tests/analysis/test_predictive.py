@@ -196,6 +196,7 @@ def test_group_codes_keep_their_meaning():
         lpi.influence(problem, predictive="y", predictive_args=(np.array([3]),))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trials", [np.array([4, 9]), jnp.array([4, 9]), 9])
 def test_binomial_counts(trials):
     def model():

@@ -34,6 +34,7 @@ from tests.common import (
 GRID = {"rho": [5.0, 10], "t": [30.0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "tolerance"), [("auto", 1e-10), ("quadrature", 1e-6), ("monte_carlo", 0.04)]
 )
@@ -266,6 +267,7 @@ def start(*arguments, **environment):
     )
 
 
+@pytest.mark.slow
 def test_several_devices_and_hosts_give_one_devices_results(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -284,6 +286,7 @@ def test_several_devices_and_hosts_give_one_devices_results(tmp_path):
                 assert_allclose(found[variable], expected[variable], rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_long_sweep_shows_progress_and_stops_on_ctrl_c():
     with start("endless") as process:
         shown = ""

@@ -32,6 +32,7 @@ def variance_under(log_weights, score):
     return np.sum(weights * score**2, -1) - np.sum(weights * score, -1) ** 2
 
 
+@pytest.mark.slow
 def test_a_pole_and_points_that_are_improper(adaptive_points):
     problem = lpi.Problem(
         lambda a: lpi.Density(lambda x: (a - 1) * jnp.log(x) - x, constraints.positive),

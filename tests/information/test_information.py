@@ -32,12 +32,14 @@ def test_beta_binomial(a, b, expected):
     assert found.value == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [5, 10**6])
 def test_normal_mean(n):
     found = mutual_information(dist.Normal(3, 2**-0.5), lambda mean: dist.Normal(mean, n**-0.5))
     assert found.value == pytest.approx(np.log1p(n / 2) / 2, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_monte_carlo_and_its_bounds():
     found = mutual_information(dist.Normal(jnp.zeros(3)), lambda mean: dist.Normal(mean, 1))
     assert found.method == "monte_carlo" and found.bounds[0] <= found.value <= found.bounds[1]

@@ -138,11 +138,13 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_what_is_structure(form):
     assert from_prior(hierarchy(FORMS[form][0])).layout.labels == FORMS[form][1]
 
 
+@pytest.mark.slow
 def test_centred_and_non_centred_forms_agree():
     mu, tau = VECTOR[..., 0] - 1, POSITIVE
     shared = {"mu": mu, "tau": tau}
@@ -201,6 +203,7 @@ def with_arguments(y, prior_sd=2, mode=1.0, sd=0.5):
 DRAWS = {"sigma": POSITIVE, "a": VECTOR[..., 0] ** 2, "b": VECTOR}
 
 
+@pytest.mark.slow
 def test_the_models_own_arguments():
     problem = lpi.from_draws(DRAWS, with_arguments, (np.ones(3),), hyper=["prior_sd"])
     assert problem.hyper == {"prior_sd": 2}

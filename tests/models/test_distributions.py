@@ -246,6 +246,7 @@ def draws_of(name, member, count):
     return jax.jit(lambda key: member.sample(key, (count,)))(jax_key(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CHECKED if hasattr(dist, name)])
 def test_scores_and_information(name):
     family, values = CHECKED[name]

@@ -133,6 +133,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
 @pytest.mark.parametrize("name", EXACT)
 def test_against_quadrature(name):
@@ -148,6 +149,7 @@ def switching(enumerate_):
     sample("y", dist.Normal(on + sample("b", dist.Normal(0, 1)), 1), obs=2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
 @pytest.mark.parametrize("enumerate_", [True, False])
 def test_discrete_latents_enumerated_or_sampled(enumerate_):
@@ -176,6 +178,7 @@ def one_mean(subsample=None):
         sample("y", dist.Normal(mu, 1), obs=jnp.asarray(models.Y.copy())[rows])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(IGNORE_DOUBTS)
 @pytest.mark.parametrize("name", ["SA", "BarkerMH", "AIES", "HMCECS"])
 def test_other_kernels(name):
@@ -301,6 +304,7 @@ def test_draws_without_a_chain_axis_and_sampler_columns():
     assert problem.posterior.shape == (1, 1000) and list(problem.posterior.draws.values) == ["x"]
 
 
+@pytest.mark.slow
 def test_eight_schools_by_quadrature():
     def prior(loc, scale, tau_scale):
         def log_density(x):
