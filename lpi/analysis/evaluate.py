@@ -110,7 +110,10 @@ class Evaluator:
             every = [
                 f for f in (*self.problem.prior.blocks, *self.families) if isinstance(f, Family)
             ]
-            together = Mapped(lambda point: jnp.stack([f.is_valid(point) for f in every]).all())
+            together = Mapped(
+                lambda point: jnp.stack([f.is_valid(point) for f in every]).all(),
+                most_if_iterative=8,
+            )
             return self.problem.shared("valid", lambda: together)(points)
         holds = self.problem.prior.valid(points)
         for family in self.families:

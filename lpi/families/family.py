@@ -55,7 +55,9 @@ class Family(Parameterised):
             raise InputError(f"The {role} has no closed-form KL divergence. Use method='auto'.")
         self._kl = Mapped(self.closed_kl, 64)
         self._fisher = Mapped(self.closed_fisher)
-        self._valid = Mapped(self.is_valid, 64 if self.has_closed_form else 1024)
+        self._valid = Mapped(
+            self.is_valid, 64 if self.has_closed_form else 1024, most_if_iterative=8
+        )
 
     @cached_property
     def fisher(self) -> Fisher:

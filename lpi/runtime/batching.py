@@ -52,6 +52,7 @@ class Mapped:
     A chunk holds at most `most` rows, and fewer where the function's intermediate arrays would
     pass the memory budget. `finish`, if given, is applied to each chunk's stacked results.
     `will_grow` says that a small first call is likely to be followed by larger ones.
+    `most_if_iterative` stands for `most` if the function runs a solver, as padding then costs dear.
     """
 
     def __init__(
@@ -60,9 +61,10 @@ class Mapped:
         most: int = 4096,
         finish: Callable[[Any], Any] = lambda results: results,
         will_grow: bool = False,
+        most_if_iterative: int | None = None,
     ) -> None:
         self._row, self._most, self._finish = jax.jit(function), most, finish
-        self._will_grow = will_grow
+        self._will_grow, self._most_if_iterative = will_grow, most_if_iterative or most
         self._plans: dict[Any, _Plan] = {}
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
@@ -105,7 +107,8 @@ class Mapped:
         if key not in self._plans:
             with float64():
                 jaxpr = self._row.trace(first, *shared).jaxpr.jaxpr
-            size = self._most
+            is_iterative = any(e.primitive.name == "while" for e, _ in equations(jaxpr))
+            size = self._most_if_iterative if is_iterative else self._most
             if _footprint(jaxpr) * size > CHUNK_BYTES:
                 size = max(1, min(size, CHUNK_BYTES // self._footprint_per_row(first, shared)))
             size *= _ACCELERATOR_FACTOR if may_grow and size >= 64 else 1
