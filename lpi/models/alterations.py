@@ -89,6 +89,7 @@ def altered_sample(fit: Fit, found: Discovery, sample: Sample, change: Change) -
         target=target if has_target else None,
         refit=refit if sample.refit else None,
         can_be_reweighted=can_be_reweighted,
+        has_another_family=bool(change.priors),
         is_normalised=all(_is_normalised(p, name) for p in (old, new) for name in sites)
         and not any(name.endswith(f".{WEIGHT}") for name in change.constants),
     )

@@ -222,7 +222,7 @@ class SampledPosterior:
         falls_short = is_rough[is_base].any() or (
             found["no_mean"][is_base].any() and self.carrier.has_long_tails
         )
-        return is_rough.any(axis=1) | falls_short
+        return is_rough.any(axis=1) | falls_short | (self.sample.has_another_family & ~is_base)
 
     def _first_order(self, answer: Answer, points: Points) -> np.ndarray:
         """The shift of each mean, in sds, if it followed its derivative all the way."""

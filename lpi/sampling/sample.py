@@ -33,6 +33,7 @@ class Sample:
     target_follows_edges: bool = True
     # False where a change alters what the saved draws mean, or needs latents that they lack.
     can_be_reweighted: bool = True
+    has_another_family: bool = False  # its tail may begin to differ only beyond the draws
     is_normalised: bool = False  # whether the mean of a density ratio is a ratio of evidences
     doubts: Sequence[Doubt] = ()
     # A `reparam` handler's own latents. They mean something else under each prior.
